@@ -1,0 +1,1 @@
+"""Kitchen's kernels: Sol-Attn, dense INT8 attention and RoPE."""

@@ -1,0 +1,99 @@
+"""The user's choice of backends: priority, disabled names, and the override of each thread."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from kitchen_core import _discovery, _platform
+from kitchen_core._checks import either
+from kitchen_core._errors import BackendNotFoundError
+from kitchen_core._plugin import UnavailableError
+
+BACKENDS = ("hip", "cuda", "eager")
+# comfy-kitchen's other backends. Programs written for it name them, so they are accepted and do nothing.
+_FOREIGN = ("ascend", "tilelang", "triton")
+
+
+class _Override(threading.local):
+    backend: str | None = None
+
+
+priority: tuple[str, ...] = BACKENDS
+disabled: frozenset[str] = frozenset()
+override = _Override()
+# The names of all declared ops: what the eager backend implements.
+declared: set[str] = set()
+
+
+def _known(name: str) -> str:
+    if name not in BACKENDS and name not in _FOREIGN:
+        raise BackendNotFoundError(name, f"the name must be {either(BACKENDS)}")
+    return name
+
+
+def set_backend_priority(priority: Iterable[str]) -> None:
+    """Set the order in which backends are tried, for the whole process. One left out is never chosen."""
+    names = [priority] if isinstance(priority, str) else priority
+    globals()["priority"] = tuple(map(_known, names))
+
+
+def disable_backend(name: str) -> None:
+    """Stop using a backend, in the whole process."""
+    global disabled
+    disabled = disabled | {_known(name)}
+
+
+def enable_backend(name: str) -> None:
+    """Undo `disable_backend`."""
+    global disabled
+    disabled = disabled - {_known(name)}
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Try this backend first, in this thread. Calls that it cannot take go on down the priority list."""
+    previous = override.backend
+    if _known(name) in BACKENDS:
+        reason = "it is disabled" if name in disabled else _survey(name)[1]
+        if reason:
+            raise BackendNotFoundError(name, reason)
+        override.backend = name
+    try:
+        yield
+    finally:
+        override.backend = previous
+
+
+def list_backends() -> dict[str, dict[str, Any]]:
+    """The state of each backend. `capabilities` lists the ops that it runs on at least one device."""
+    surveys = {name: _survey(name) for name in BACKENDS}
+    return {
+        name: {
+            "available": reason is None,
+            "disabled": name in disabled,
+            "unavailable_reason": reason,
+            "capabilities": sorted(ops),
+        }
+        for name, (ops, reason) in surveys.items()
+    }
+
+
+def _survey(backend: str) -> tuple[set[str], str | None]:
+    """The ops that a backend has here, and the reason if there are none."""
+    if backend == "eager":
+        return declared, None
+    devices = [device for device in _platform.current.devices() if device.backend == backend]
+    if not devices:
+        return set(), f"torch sees no {backend} device"
+    ops: set[str] = set()
+    reasons: dict[str, None] = {}
+    for device in devices:
+        for plugin in _discovery.plugins.values():
+            try:
+                isa = plugin.gpu(device).isa
+            except UnavailableError as error:
+                reasons[str(error)] = None
+            else:
+                ops.update(kernel.op for kernel in plugin.kernels if isa in kernel.isas)
+    return ops, None if ops else "; ".join(reasons) or "no installed wheel has a kernel for it"

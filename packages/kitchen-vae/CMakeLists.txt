@@ -1,0 +1,9 @@
+cmake_minimum_required(VERSION 3.21)
+project(kitchen_vae LANGUAGES CXX)
+
+# An sdist carries its own copy of shared/.
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/shared/cmake" "${PROJECT_SOURCE_DIR}/../../shared/cmake")
+include(Kitchen)
+
+kitchen_add_wheel(kitchen_vae
+  LAUNCHERS csrc/launchers.cpp)

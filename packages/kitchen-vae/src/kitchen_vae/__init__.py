@@ -1,0 +1,1 @@
+"""Kitchen's kernels: conv3d, GroupNorm and channel RMS norm."""

@@ -1,0 +1,89 @@
+"""Chooses the targets of a build and records them. CMake runs it: targets.py INDEX_FILE.
+
+It prints `target=isa` for each, as a CMake list.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+WAVE_SIZE = 32
+MANIFEST = json.loads(Path(__file__).with_name("targets.json").read_text(encoding="utf-8"))
+GENERIC = {family["generic"]: isa for isa, family in MANIFEST.items() if "generic" in family}
+EXACT = {target: isa for isa, family in MANIFEST.items() for target in family["targets"]}
+ISA = EXACT | GENERIC
+RDNA = [target for target, isa in EXACT.items() if isa != "nvidia"]
+# By the name that a device reports: sm_90a runs on sm_90.
+BUILDABLE = {target.removesuffix("a"): target for target in EXACT}
+_KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+
+
+def _names(variable: str) -> list[str]:
+    """The targets in an environment variable, less feature suffixes such as ":xnack-"."""
+    words = re.split(r"[;,\s]+", os.environ.get(variable, ""))
+    return [word.partition(":")[0] for word in words if word]
+
+
+def _output_of(program: str, *args: str) -> str:
+    path = shutil.which(program)
+    if path is None:
+        return ""
+    try:
+        return subprocess.run([path, *args], capture_output=True, text=True, timeout=60).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+
+
+def present_gpus(kfd_nodes: Path = _KFD_NODES) -> list[str]:
+    """The target of each GPU in this machine, as its driver names it."""
+    found = []
+    for properties in sorted(kfd_nodes.glob("*/properties")):
+        try:
+            match = re.search(r"^gfx_target_version (\d+)", properties.read_text(), re.MULTILINE)
+        except OSError:  # A container may hide some nodes.
+            continue
+        if match and (version := int(match[1])):
+            found.append(f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}")
+    if not found:  # Windows and WSL have no KFD.
+        found = re.findall(r"\bgfx[0-9a-f]+\b", _output_of("amdgpu-arch") or _output_of("hipInfo"))
+    if shutil.which("nvcc"):
+        listing = _output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+        found += [
+            f"sm_{major}{minor}" for major, minor in re.findall(r"^(\d+)\.(\d)$", listing, re.MULTILINE)
+        ]
+    return found
+
+
+def choose_targets() -> list[str]:
+    chosen = [BUILDABLE.get(name, name) for name in _names("KITCHEN_ARCHS")]
+    unknown = [name for name in chosen if name not in ISA]
+    if unknown:
+        raise SystemExit(f"KITCHEN_ARCHS names {', '.join(unknown)}; the targets are {', '.join(ISA)}")
+    # PyTorch's variable, like the machine itself, may well list GPUs that are not ours.
+    chosen = chosen or [name for name in _names("PYTORCH_ROCM_ARCH") if name in ISA]
+    chosen = chosen or [BUILDABLE[name] for name in present_gpus() if name in BUILDABLE]
+    return list(dict.fromkeys(chosen or GENERIC))
+
+
+def write_index(path: Path, targets: list[str]) -> None:
+    """What core needs to match a device to a code object, or to say how to build one."""
+    built = {
+        target: {
+            "isa": ISA[target],
+            "runs_on": MANIFEST[ISA[target]]["targets"] if target in GENERIC else [target.removesuffix("a")],
+        }
+        for target in targets
+    }
+    index = {"wave_size": WAVE_SIZE, "built": built, "buildable": BUILDABLE}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(index, indent=1), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    selected = choose_targets()
+    write_index(Path(sys.argv[1]), selected)
+    print(";".join(f"{target}={ISA[target]}" for target in selected), end="")

@@ -1,0 +1,92 @@
+import os
+import zlib
+
+import hypothesis
+import pytest
+import torch
+
+from backends import Backend
+from kitchen_core import _discovery, _dispatch, _selection
+
+hypothesis.settings.register_profile(
+    "kitchen",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=15,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("kitchen")
+
+SIMULATED = "gfx1030,gfx1100,gfx1201"
+
+
+def pytest_addoption(parser):
+    default = "eager,gpu" if torch.cuda.is_available() else f"eager,{SIMULATED}"
+    parser.addoption(
+        "--backends",
+        default=default,
+        help=f"comma-separated: eager, gpu, or RDNA targets to simulate (default: {default})",
+    )
+
+
+def pytest_configure(config):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+
+
+def pytest_generate_tests(metafunc):
+    names = metafunc.config.getoption("--backends").split(",")
+    for fixture, wanted in [
+        ("backend", names),
+        ("kernel_backend", [name for name in names if name != "eager"]),
+        ("simulated", [name for name in names if name.startswith("gfx")]),
+    ]:
+        if fixture in metafunc.fixturenames:
+            metafunc.parametrize(fixture, wanted, indirect=True)
+
+
+def _backend(request):
+    name = request.param
+    if not name.startswith("gfx"):
+        yield Backend(name)
+        return
+    if name.startswith("gfx10") and request.node.get_closest_marker("matrix"):
+        pytest.skip("RDNA2 has no kernel for this: it needs matrix instructions")
+    import simulator
+
+    with simulator.simulate(name) as machine:
+        yield Backend(name, machine)
+
+
+backend = pytest.fixture(_backend, name="backend")
+kernel_backend = pytest.fixture(_backend, name="kernel_backend")
+simulated = pytest.fixture(_backend, name="simulated")
+
+
+@pytest.fixture
+def gpu(request):
+    if "gpu" not in request.config.getoption("--backends").split(","):
+        pytest.skip("needs a real GPU")
+    yield Backend("gpu")
+    torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def _seed(request):
+    """The same data on every backend and in every run."""
+    torch.manual_seed(zlib.crc32(request.node.originalname.encode()))
+
+
+@pytest.fixture(autouse=True)
+def _restore_registry(monkeypatch):
+    for module, names in [
+        (_selection, ["priority", "disabled"]),
+        (_selection.override, ["backend"]),
+    ]:
+        for name in names:
+            monkeypatch.setattr(module, name, getattr(module, name))
+    for name in ["plugins", "skipped", "kernels"]:
+        monkeypatch.setattr(_discovery, name, dict(getattr(_discovery, name)))
+    monkeypatch.setattr(_dispatch, "_kernel_choices", {})
+    monkeypatch.setattr(_dispatch, "_warned", set())

@@ -1,0 +1,75 @@
+"""What torch expects of an op: a true schema and fake, whole-graph compilation, and graph replay."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import cases
+from backends import Backend
+from kitchen_core._checks import FLOAT8S
+from kitchen_core._op import ops, recording
+from measures import same_bits
+
+contract_cases = pytest.mark.parametrize("case", cases.parameters(lambda case: case.contract))
+
+
+@pytest.fixture
+def native(request):
+    """The real GPU if there is one, and else the references."""
+    return Backend("gpu" if "gpu" in request.config.getoption("--backends") else "eager")
+
+
+def copies(tree):
+    return tree_map_only(torch.Tensor, torch.clone, tree)
+
+
+def assert_same(actual, expected):
+    for a, b in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        assert same_bits(a, b)
+        assert a.stride() == b.stride()
+
+
+def test_every_op_has_a_contract_case():
+    with recording(dry=True) as calls:
+        for _, case in cases.table():
+            if case.contract:
+                case.function(**case.arguments())
+    assert {call.op.name for call in calls} == set(ops)
+
+
+@contract_cases
+def test_opcheck(case, native):
+    with native.running() as calls:
+        case.function(**native.place(case.arguments()))
+    for op, args, _ in calls:
+        checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+        # The schema test cannot compare FP8. test_case checks those inputs' bytes instead.
+        if not any(isinstance(value, torch.Tensor) and value.dtype in FLOAT8S for value in args):
+            checks.append("test_schema")
+        torch.library.opcheck(op.overload, args, test_utils=checks)
+
+
+@contract_cases
+def test_compiles_as_one_graph(case, native):
+    arguments = native.place(case.arguments())
+    torch.compiler.reset()
+    compiled = torch.compile(case.function, fullgraph=True, backend="aot_eager")
+    with native.running():
+        actual = compiled(**copies(arguments))
+    with native.running():
+        assert_same(actual, case.function(**copies(arguments)))
+
+
+@contract_cases
+def test_replays_from_a_graph_on_a_side_stream(case, gpu):
+    captured, fresh = copies(gpu.place(case.arguments())), copies(gpu.place(case.arguments()))
+    graph = torch.cuda.CUDAGraph()
+    with gpu.running():
+        expected = case.function(**copies(fresh))
+        with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+            actual = case.function(**captured)
+    for old, new in zip(tree_leaves(captured), tree_leaves(fresh), strict=True):
+        if isinstance(old, torch.Tensor):
+            old.copy_(new)
+    graph.replay()
+    assert_same(actual, expected)
