@@ -2,6 +2,7 @@
 
 import warnings
 from importlib import metadata
+from typing import Any
 
 from kitchen_core._plugin import Kernel, Plugin
 
@@ -17,7 +18,7 @@ def discover() -> None:
     for entry in metadata.entry_points(group=GROUP):
         wheel = entry.dist.name.replace("_", "-") if entry.dist else entry.name
         try:
-            plugin = _load(entry)
+            plugin = _load_plugin(entry)
         except Exception as error:  # Importing a damaged wheel can raise anything.
             skipped[wheel] = f"{type(error).__name__}: {error}"
             warnings.warn(f"Kitchen skips {wheel}: {skipped[wheel]}. Run `kitchen doctor`.", stacklevel=2)
@@ -26,11 +27,15 @@ def discover() -> None:
         kernels.update({kernel.op: (plugin, kernel) for kernel in plugin.kernels})
 
 
-def _load(entry: metadata.EntryPoint) -> Plugin:
+def load(entry: metadata.EntryPoint) -> Any:
     # Wheels use core's private modules, so only the very same version is safe to import.
     if entry.dist and entry.dist.version != VERSION:
         raise ImportError(f"it is version {entry.dist.version}, and kitchen-core is {VERSION}")
-    plugin = entry.load()
+    return entry.load()
+
+
+def _load_plugin(entry: metadata.EntryPoint) -> Plugin:
+    plugin = load(entry)
     if not isinstance(plugin, Plugin):
         raise TypeError(f"its entry point {entry.value} is a {type(plugin).__name__}, not a Plugin")
     return plugin
