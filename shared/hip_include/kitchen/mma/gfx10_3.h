@@ -26,12 +26,18 @@ struct Mma : detail::WholeRowLayout {
     for (int word = 0; word < 4; ++word) {
       static_for<16>([&](auto source) KITCHEN_INLINE {
         constexpr int kLane = decltype(source)::value;
-        // Spelled out, because the compiler would spend a separate move on each row_share.
-        asm("v_dot4c_i32_i8_dpp %0, %1, %2 row_share:%3 row_mask:0xf bank_mask:0xf"
-            : "+v"(sums[kLane % 8])
-            : "v"(right[word]), "v"(left.chunks[kLane / 8][word]), "n"(kLane));
+        dot4_with_lane<kLane>(sums[kLane % 8], right[word], left.chunks[kLane / 8][word]);
       });
     }
+  }
+
+ private:
+  // sum += (`shared` of lane Lane in this half) . own. The compiler would spend a move on each row_share.
+  template <int Lane>
+  static KITCHEN_DEVICE void dot4_with_lane(i32& sum, u32 shared, u32 own) {
+    asm("v_dot4c_i32_i8_dpp %0, %1, %2 row_share:%3 row_mask:0xf bank_mask:0xf"
+        : "+v"(sum)
+        : "v"(shared), "v"(own), "n"(Lane));
   }
 };
 

@@ -1,0 +1,58 @@
+// What the GEMM kernels take, and the tiles that they are compiled for.
+#pragma once
+
+#include "kitchen/hopper/tensor_map.h"
+#include "kitchen/tile/matrix.h"
+#include "kitchen/tile/shape.h"
+
+namespace kitchen {
+
+// y = sum * (row_scale[m] * column_scale[n]) + bias[n]; out = residual + y * residual_scale[n].
+// Null terms are left out. `out` and `residual` are contiguous, and of one dtype.
+struct GemmOutput {
+  void* out;
+  const float* row_scale;  // null with column_scale; integer sums are then stored as they are, as int32
+  const float* column_scale;
+  const void* bias;
+  const void* residual;
+  const void* residual_scale;
+  int rows, columns;
+  Dtype dtype, bias_dtype, residual_scale_dtype;
+  bool scale_each_row, scale_each_column;  // otherwise one value serves all
+  bool aligned;                            // every pointer to 16 bytes, and `columns` to 8
+};
+
+struct GemmArgs {
+  Matrix left, right;
+  GemmOutput output;
+  unsigned depth_bytes;      // a multiple of 16
+  int first_row, tile_rows;  // this launch's share
+};
+
+// Large to small. The kernels' names end in the index.
+constexpr TileShape kGemmTiles[] = {
+    {256, 128, 64, 64, 64},
+    {128, 128, 64, 64, 64},
+    {64, 64, 128, 32, 32},
+    {32, 32, 256, 16, 16},
+};
+
+// A cluster is two blocks, one above the other, which share their right operand.
+struct HopperTile {
+  static constexpr int kRows = 128, kDepthBytes = 128, kCluster = 2, kThreads = 384;
+  int columns, stages;
+
+  KITCHEN_SHARED_CODE int stage_bytes() const { return (kRows + columns) * kDepthBytes; }
+  KITCHEN_SHARED_CODE int shared_bytes() const { return stages * stage_bytes() + 1024; }
+};
+
+constexpr HopperTile kHopperTiles[] = {{256, 4}, {128, 6}};
+
+struct HopperGemmArgs {
+  hopper::TensorMap left, right;
+  GemmOutput output;
+  int steps;
+  int clusters;
+};
+
+}  // namespace kitchen

@@ -1,0 +1,4 @@
+// GEMM on bf16 operands.
+#include "gemm_kernel.h"
+
+KITCHEN_GEMM_KERNELS(gemm_bf16, kitchen::Element::bf16, kitchen::Verbatim)

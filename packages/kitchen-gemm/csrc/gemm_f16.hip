@@ -1,0 +1,4 @@
+// GEMM on fp16 operands.
+#include "gemm_kernel.h"
+
+KITCHEN_GEMM_KERNELS(gemm_f16, kitchen::Element::f16, kitchen::Verbatim)

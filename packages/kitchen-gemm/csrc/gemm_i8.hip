@@ -1,0 +1,4 @@
+// GEMM on INT8 operands.
+#include "gemm_kernel.h"
+
+KITCHEN_GEMM_KERNELS(gemm_i8, kitchen::Element::i8, kitchen::Verbatim)

@@ -1,0 +1,80 @@
+// Chooses a tile by estimating each candidate's time: a pure function of the shape and the device.
+#pragma once
+
+#include <algorithm>
+
+#include "kitchen/host/queue.h"
+#include "kitchen/tile/shape.h"
+
+namespace kitchen {
+
+struct ProductSize {
+  i64 rows, columns;
+  i64 depth_bytes;    // as the matrix instruction sees it: widened FP8 counts double
+  int element_bytes;  // likewise
+};
+
+// Per multiprocessor and clock. The RDNA figures follow from instruction rates and bus widths: they are
+// estimates, and were not tuned on a card.
+struct Throughput {
+  double products;        // multiply-adds, times the element's size in bytes
+  double fragment_bytes;  // read from shared memory; a fragment that both half-waves read counts once
+  double cache_bytes;     // read from L2
+  double step_latency;    // clocks: the least that a step takes, which is one trip to memory
+  int shared_bytes;       // capacity
+  int waves;              // how many fit, with 64 x 64 sums each
+};
+
+constexpr Throughput throughput_of(Isa isa, int element_bytes) {
+  switch (isa) {
+    case Isa::gfx10_3:
+      return {512, 170, 32, 700, 128 << 10, 16};
+    case Isa::gfx11:
+      return {512.0 * element_bytes, 128, 32, 700, 128 << 10, 16};
+    case Isa::gfx12:
+      return {2048, 256, 48, 700, 128 << 10, 24};
+    default:
+      return {2400, 128, 40, 700, 200 << 10, 8};
+  }
+}
+
+// Clocks until the busiest multiprocessor is done.
+inline double estimated_clocks(const TileShape& tile, const ProductSize& size, const Hardware& hardware) {
+  const Throughput rate = throughput_of(hardware.isa, size.element_bytes);
+  const double area = double(tile.rows) * tile.columns;
+  const double matrix = area * tile.depth_bytes / rate.products;
+  const double staged = double(tile.rows + tile.columns) * tile.depth_bytes;
+  const double fragments = double(tile.waves()) * (tile.wave_rows + tile.wave_columns) * tile.depth_bytes;
+  const double memory = std::max((staged + fragments) / rate.fragment_bytes, staged / rate.cache_bytes);
+  // The two overlap, but never fully.
+  const double step = std::max(matrix, memory) + 0.25 * std::min(matrix, memory);
+
+  const int waves = tile.wave_rows * tile.wave_columns >= 64 * 64 ? rate.waves : 2 * rate.waves;
+  const i64 fit = std::max(1, std::min(rate.shared_bytes / tile.shared_bytes(), waves / tile.waves()));
+  const i64 blocks = ceil_div<i64>(size.rows, tile.rows) * ceil_div<i64>(size.columns, tile.columns);
+  const i64 share = ceil_div<i64>(blocks, hardware.multiprocessors);
+  const i64 steps = ceil_div<i64>(size.depth_bytes, tile.depth_bytes);
+  const auto round = [&](i64 resident) {
+    const double epilogue = 2 * rate.step_latency + resident * area / 16;
+    return resident ? steps * std::max(resident * step, rate.step_latency) + epilogue : 0;
+  };
+  return share / fit * round(fit) + round(share % fit);
+}
+
+// The index of the quickest tile. The first wins a tie.
+template <int Count>
+int choose_tile(const TileShape (&tiles)[Count], const ProductSize& size, const Hardware& hardware) {
+  double clocks[Count];
+  for (int i = 0; i < Count; ++i) clocks[i] = estimated_clocks(tiles[i], size, hardware);
+  return int(std::min_element(clocks, clocks + Count) - clocks);
+}
+
+// How many rows one launch takes, a multiple of the tile's. A display driver resets the GPU after two
+// seconds, so a launch is held to an estimated quarter of a second at 2 GHz.
+inline i64 rows_per_launch(const TileShape& tile, const ProductSize& size, const Hardware& hardware) {
+  constexpr double kMostClocks = 0.5e9;
+  const i64 launches = i64(estimated_clocks(tile, size, hardware) / kMostClocks) + 1;
+  return round_up<i64>(ceil_div(size.rows, launches), tile.rows);
+}
+
+}  // namespace kitchen
