@@ -13,6 +13,39 @@ from kitchen_core._errors import (
     NoCapableBackendError,
 )
 from kitchen_core._explain import Explanation, Step, explain
+from kitchen_core._ops.activation import quantize_int8_activation
+from kitchen_core._ops.adaln import adaln, rms_adaln, rms_gated_residual
+from kitchen_core._ops.convrot import (
+    dequantize_int8_convrot_weight,
+    dequantize_int8_convrot_weight_dtype,
+    quantize_and_rotate_rowwise,
+    quantize_int8_convrot_weight,
+)
+from kitchen_core._ops.fp8 import dequantize_per_tensor_fp8, quantize_per_tensor_fp8, stochastic_rounding_fp8
+from kitchen_core._ops.int8 import (
+    dequantize_int8_simple,
+    dequantize_int8_simple_dtype,
+    quantize_int8_rowwise,
+    quantize_int8_tensorwise,
+)
+from kitchen_core._ops.rope_api import (
+    apply_rope,
+    apply_rope1,
+    apply_rope1_,
+    apply_rope_,
+    apply_rope_split_half,
+    apply_rope_split_half1,
+    apply_rope_split_half1_,
+    apply_rope_split_half_,
+    rms_rope,
+    rms_rope1,
+    rms_rope1_,
+    rms_rope_,
+    rms_rope_split_half,
+    rms_rope_split_half1,
+    rms_rope_split_half1_,
+    rms_rope_split_half_,
+)
 from kitchen_core._selection import (
     disable_backend,
     enable_backend,
@@ -30,11 +63,42 @@ __all__ = [
     "FallbackWarning",
     "NoCapableBackendError",
     "Step",
+    "adaln",
+    "apply_rope",
+    "apply_rope1",
+    "apply_rope1_",
+    "apply_rope_",
+    "apply_rope_split_half",
+    "apply_rope_split_half1",
+    "apply_rope_split_half1_",
+    "apply_rope_split_half_",
+    "dequantize_int8_convrot_weight",
+    "dequantize_int8_convrot_weight_dtype",
+    "dequantize_int8_simple",
+    "dequantize_int8_simple_dtype",
+    "dequantize_per_tensor_fp8",
     "disable_backend",
     "enable_backend",
     "explain",
     "list_backends",
+    "quantize_and_rotate_rowwise",
+    "quantize_int8_activation",
+    "quantize_int8_convrot_weight",
+    "quantize_int8_rowwise",
+    "quantize_int8_tensorwise",
+    "quantize_per_tensor_fp8",
+    "rms_adaln",
+    "rms_gated_residual",
+    "rms_rope",
+    "rms_rope1",
+    "rms_rope1_",
+    "rms_rope_",
+    "rms_rope_split_half",
+    "rms_rope_split_half1",
+    "rms_rope_split_half1_",
+    "rms_rope_split_half_",
     "set_backend_priority",
+    "stochastic_rounding_fp8",
     "use_backend",
 ]
 __version__ = _discovery.VERSION

@@ -27,6 +27,11 @@ def check_group_size(op: str, argument: str, size: int, width: int, smallest: in
         _checks.refuse(op, argument, repr(size), f"a power of 4 (4, 16, 64, 256...) that divides K = {width}")
 
 
+def check_dtype_code(op: str, code: int) -> None:
+    if not isinstance(code, int) or not 0 <= code <= 2:
+        _checks.refuse(op, "output_dtype_code", repr(code), "0 (fp32), 1 (fp16) or 2 (bf16)")
+
+
 def seed_of(op: str, stochastic_rounding: int | None) -> int:
     """The seed as a 63-bit number, or 0 for rounding to nearest."""
     if stochastic_rounding is None:
