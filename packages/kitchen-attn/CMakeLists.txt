@@ -6,4 +6,5 @@ list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/shared/cmake" "${PROJECT_SO
 include(Kitchen)
 
 kitchen_add_wheel(kitchen_attn
-  LAUNCHERS csrc/launchers.cpp)
+  LAUNCHERS csrc/launchers.cpp
+  KERNELS csrc/rope.hip)
