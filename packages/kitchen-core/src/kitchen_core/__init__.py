@@ -22,12 +22,15 @@ from kitchen_core._ops.convrot import (
     quantize_int8_convrot_weight,
 )
 from kitchen_core._ops.fp8 import dequantize_per_tensor_fp8, quantize_per_tensor_fp8, stochastic_rounding_fp8
+from kitchen_core._ops.fp16_linear import fp16_linear
 from kitchen_core._ops.int8 import (
     dequantize_int8_simple,
     dequantize_int8_simple_dtype,
     quantize_int8_rowwise,
     quantize_int8_tensorwise,
 )
+from kitchen_core._ops.int8_linear import int8_linear, int8_linear_modulated, int8_linear_rms_modulated
+from kitchen_core._ops.mm_int8 import mm_int8
 from kitchen_core._ops.rope_api import (
     apply_rope,
     apply_rope1,
@@ -46,6 +49,7 @@ from kitchen_core._ops.rope_api import (
     rms_rope_split_half1_,
     rms_rope_split_half_,
 )
+from kitchen_core._ops.scaled_mm import scaled_mm_fp8, scaled_mm_v2
 from kitchen_core._selection import (
     disable_backend,
     enable_backend,
@@ -80,7 +84,12 @@ __all__ = [
     "disable_backend",
     "enable_backend",
     "explain",
+    "fp16_linear",
+    "int8_linear",
+    "int8_linear_modulated",
+    "int8_linear_rms_modulated",
     "list_backends",
+    "mm_int8",
     "quantize_and_rotate_rowwise",
     "quantize_int8_activation",
     "quantize_int8_convrot_weight",
@@ -97,6 +106,8 @@ __all__ = [
     "rms_rope_split_half1",
     "rms_rope_split_half1_",
     "rms_rope_split_half_",
+    "scaled_mm_fp8",
+    "scaled_mm_v2",
     "set_backend_priority",
     "stochastic_rounding_fp8",
     "use_backend",
