@@ -17,6 +17,8 @@ from kitchen_core import (
     rms_rope_split_half1,
     rms_rope_split_half1_,
     rms_rope_split_half_,
+    sol_attn,
+    sol_key_order,
 )
 
 __all__ = [
@@ -36,4 +38,6 @@ __all__ = [
     "rms_rope_split_half1",
     "rms_rope_split_half1_",
     "rms_rope_split_half_",
+    "sol_attn",
+    "sol_key_order",
 ]

@@ -30,6 +30,7 @@ from kitchen_core._ops.int8 import (
     quantize_int8_tensorwise,
 )
 from kitchen_core._ops.int8_linear import int8_linear, int8_linear_modulated, int8_linear_rms_modulated
+from kitchen_core._ops.key_order import sol_key_order
 from kitchen_core._ops.mm_int8 import mm_int8
 from kitchen_core._ops.rope_api import (
     apply_rope,
@@ -50,6 +51,7 @@ from kitchen_core._ops.rope_api import (
     rms_rope_split_half_,
 )
 from kitchen_core._ops.scaled_mm import scaled_mm_fp8, scaled_mm_v2
+from kitchen_core._ops.sol_attn import sol_attn
 from kitchen_core._selection import (
     disable_backend,
     enable_backend,
@@ -109,6 +111,8 @@ __all__ = [
     "scaled_mm_fp8",
     "scaled_mm_v2",
     "set_backend_priority",
+    "sol_attn",
+    "sol_key_order",
     "stochastic_rounding_fp8",
     "use_backend",
 ]
