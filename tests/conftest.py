@@ -31,6 +31,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # It would add launches to every simulated machine. Its own tests switch it on.
+    os.environ["KITCHEN_FIRST_USE_CHECK"] = "0"
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 

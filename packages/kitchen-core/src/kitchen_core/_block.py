@@ -43,7 +43,8 @@ class Linear(NamedTuple):
 
 def dense_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """PyTorch's attention in Sol-Attn's layout, (B, T, H, D)."""
-    return functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return functional.scaled_dot_product_attention(q, k, v).transpose(1, 2)
 
 
 class Block(NamedTuple):
@@ -54,10 +55,14 @@ class Block(NamedTuple):
     down: Linear
 
     @classmethod
-    def random(cls, widths: Widths, dtype: torch.dtype) -> "Block":
+    def random(cls, widths: Widths, dtype: torch.dtype, local_attention: bool = False) -> "Block":
+        """With `local_attention` keys equal queries, so that a token attends to those that resemble it."""
         hidden, inner, mlp = widths.hidden, widths.heads * widths.head_dim, widths.mlp
         shapes = [(3 * inner, hidden), (hidden, inner), (2 * mlp, hidden), (hidden, mlp)]
-        return cls(widths, *(Linear.quantize(torch.randn(n, k, dtype=dtype) * k**-0.5) for n, k in shapes))
+        weights = [torch.randn(n, k, dtype=dtype).mul_(k**-0.5) for n, k in shapes]
+        if local_attention:
+            weights[0][inner : 2 * inner] = weights[0][:inner]
+        return cls(widths, *map(Linear.quantize, weights))
 
     def plain(self, x: Tensor) -> Tensor:
         x = dense_attention(*self._heads(self.qkv.plain(x))).flatten(2)

@@ -1,14 +1,15 @@
 """Decides, call by call, between an op's kernel and its reference."""
 
 import os
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kitchen_core import _discovery, _platform, _selection
+from kitchen_core import _discovery, _fixes, _platform, _selection
 from kitchen_core._errors import FallbackWarning, NoCapableBackendError
 from kitchen_core._platform import Device
-from kitchen_core._plugin import Gpu, Kernel, UnavailableError
+from kitchen_core._plugin import Gpu, Kernel, Plugin, UnavailableError
 
 if TYPE_CHECKING:
     from kitchen_core._op import Op
@@ -39,18 +40,37 @@ def kernel_choice(op: "Op", device: Device) -> Choice:
     return choice
 
 
+def plugin_of(wheel: str) -> Plugin:
+    if wheel in _discovery.skipped:
+        fix = _fixes.install("kitchen-core", wheel, replace=True)
+        raise UnavailableError(f"{wheel} was skipped: {_discovery.skipped[wheel]}", fix)
+    if wheel not in _discovery.plugins:
+        raise UnavailableError(f"{wheel} is not installed", _fixes.install(wheel))
+    return _discovery.plugins[wheel]
+
+
 def _find_kernel(op: "Op", device: Device) -> Choice:
     if op.name not in _discovery.kernels:
-        problem = _discovery.skipped.get(op.wheel)
-        if problem:
-            fix = f"pip install --force-reinstall ./packages/kitchen-core ./packages/{op.wheel}"
-            raise UnavailableError(f"{op.wheel} was skipped: {problem}", fix)
-        raise UnavailableError(f"{op.wheel} is not installed", f"pip install ./packages/{op.wheel}")
+        raise UnavailableError(f"{plugin_of(op.wheel).wheel} has no {op.name} kernel")
     plugin, kernel = _discovery.kernels[op.name]
     gpu = plugin.gpu(device)
     if gpu.isa not in kernel.isas:
         raise UnavailableError(f"{plugin.wheel} has no {op.name} kernel for {gpu.isa} ({device.target})")
+    if kernel.family in gpu.disabled:
+        raise UnavailableError(gpu.disabled[kernel.family])
     return Choice(device.backend, f"{plugin.wheel}, built for {gpu.code_target}", False, kernel, gpu)
+
+
+def disable(gpu: Gpu, family: str, failure: str) -> None:
+    """Send a family's ops to their references on this device, with one warning for them all."""
+    reason = (
+        f"the {family} kernels of {gpu.plugin.wheel} failed their check on {gpu.device.name} "
+        f"({gpu.device.target}) and are disabled: {failure}"
+    )
+    gpu.disabled[family] = reason
+    _kernel_choices.clear()
+    _warned.update((kernel.op, reason) for kernel in gpu.kernels if kernel.family == family)
+    _warn(f"{reason}. The slower references run instead. Please report the output of `kitchen selftest`.")
 
 
 def choose(op: "Op", args: Sequence[Any]) -> Choice:
@@ -102,4 +122,12 @@ def report_fallback(op: "Op", args: Sequence[Any], reason: str) -> None:
         raise NoCapableBackendError(op.name, {device.backend: reason, "eager": "KITCHEN_STRICT is set"})
     if (op.name, reason) not in _warned:
         _warned.add((op.name, reason))
-        warnings.warn(f"{op.name} runs on its slower reference: {reason}", FallbackWarning, stacklevel=2)
+        _warn(f"{op.name} runs on its slower reference: {reason}")
+
+
+def _warn(message: str) -> None:
+    """Warn at the user's own line, however many of Kitchen's and torch's frames lie between."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("kitchen_", "torch.")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FallbackWarning, stacklevel=level)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from kitchen_core import _dispatch, _selection
+from kitchen_core import _dispatch, _first_use, _selection
 
 _LIBRARY = torch.library.Library("kitchen", "DEF")
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter, type(None))
@@ -113,6 +113,10 @@ class Op:
     def _run(self, args: Sequence[Any]) -> Any:
         choice = _dispatch.choose(self, args)
         outputs = self.outputs(*args)
+        gpu, kernel = choice.gpu, choice.kernel
+        if gpu and kernel and kernel.family in gpu.untrusted and not _recorder.dry:
+            _first_use.check(gpu, kernel.family, ops)
+            choice = _dispatch.choose(self, args)
         if _recorder.calls is not None:
             _recorder.calls.append(Call(self, args, choice))
             if _recorder.dry:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from kitchen_core import _platform
+from kitchen_core import _fixes, _platform
 from kitchen_core._platform import Device
 
 # Instruction families, as shared/cmake/targets.json and kitchen/types.h name them.
@@ -71,7 +71,7 @@ class Plugin:
         # Found by the launchers' module, since an editable install keeps the Python files elsewhere.
         spec = importlib.util.find_spec(f"{self.package}._launchers")
         if spec is None or spec.origin is None:
-            raise UnavailableError(f"{self.wheel} has no launchers for this Python", self.rebuild_command())
+            raise UnavailableError(f"{self.wheel} has no launchers for this Python", self.reinstall_command())
         return Path(spec.origin).parent / "code"
 
     @cached_property
@@ -80,11 +80,10 @@ class Plugin:
         try:
             return json.loads((self.code_folder / "index.json").read_text(encoding="utf-8"))
         except (OSError, ValueError) as error:
-            raise UnavailableError(f"{self.wheel} is damaged: {error}", self.rebuild_command()) from error
+            raise UnavailableError(f"{self.wheel} is damaged: {error}", self.reinstall_command()) from error
 
-    def rebuild_command(self, target: str | None = None) -> str:
-        prefix = f"KITCHEN_ARCHS={target} " if target else ""
-        return f"{prefix}pip install --force-reinstall --no-deps ./packages/{self.wheel}"
+    def reinstall_command(self) -> str:
+        return _fixes.install(self.wheel, replace=True)
 
     def code_target(self, device: Device) -> str:
         """The built target that runs on `device`: its own, or else its family's generic one."""
@@ -97,7 +96,7 @@ class Plugin:
             raise UnavailableError(f"Kitchen has no kernels for {device.target}")
         raise UnavailableError(
             f"{self.wheel} was built for {', '.join(built)}, not for {device.target}",
-            self.rebuild_command(",".join([*built, wanted])),
+            _fixes.install(self.wheel, targets=[*built, wanted]),
         )
 
     def gpu(self, device: Device) -> "Gpu":
@@ -121,7 +120,7 @@ class Gpu:
             self.launchers = importlib.import_module(f"{plugin.package}._launchers")
         except ImportError as error:
             raise UnavailableError(
-                f"the launchers of {plugin.wheel} do not load: {error}", plugin.rebuild_command()
+                f"the launchers of {plugin.wheel} do not load: {error}", plugin.reinstall_command()
             ) from error
         try:
             self._context = self.launchers.Context(
@@ -133,7 +132,14 @@ class Gpu:
                 partial(_read_image, plugin.code_folder / self.code_target),
             )
         except (OSError, RuntimeError) as error:
-            raise UnavailableError(f"the {device.backend} runtime cannot be used: {error}") from error
+            runtime = f"HIP {torch.version.hip}" if torch.version.hip else device.backend
+            raise UnavailableError(f"torch's {runtime} runtime cannot be used: {error}") from error
+        self.plugin = plugin
+        self.kernels = [kernel for kernel in plugin.kernels if self.isa in kernel.isas]
+        # Families that have not passed the first-use check. No AMD target has been run on hardware.
+        self.untrusted = {kernel.family for kernel in self.kernels if device.backend == "hip"}
+        # The reason, by family.
+        self.disabled: dict[str, str] = {}
 
     def launch(self, launcher: str, *args: Any) -> Any:
         """Call a launcher on the device's current stream. Tensors, and None, become addresses."""

@@ -91,9 +91,10 @@ def _survey(backend: str) -> tuple[set[str], str | None]:
     for device in devices:
         for plugin in _discovery.plugins.values():
             try:
-                isa = plugin.gpu(device).isa
+                gpu = plugin.gpu(device)
             except UnavailableError as error:
                 reasons[str(error)] = None
             else:
-                ops.update(kernel.op for kernel in plugin.kernels if isa in kernel.isas)
+                ops.update(kernel.op for kernel in gpu.kernels if kernel.family not in gpu.disabled)
+                reasons.update(dict.fromkeys(gpu.disabled.values()))
     return ops, None if ops else "; ".join(reasons) or "no installed wheel has a kernel for it"

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from kitchen_core import _discovery
-from kitchen_core._cli import bench
+from kitchen_core._cli import bench, demo, doctor, selftest
 
 GROUP = "kitchen.commands"
 
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="kitchen", description="Fast kernels for diffusion models.")
     parser.add_argument("--version", action="version", version=_discovery.VERSION)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (bench,):
+    for command in (doctor, demo, selftest, bench):
         command.register(subparsers)
     for entry in metadata.entry_points(group=GROUP):
         try:

@@ -1,0 +1,66 @@
+"""`kitchen doctor`."""
+
+import argparse
+import json
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from kitchen_core import _diagnosis
+from kitchen_core._cli import options
+
+
+def register(subparsers: options.Subparsers) -> None:
+    parser = subparsers.add_parser("doctor", help="say what each op runs on, and how to get what is missing")
+    parser.add_argument("--json", action="store_true", help="print the same as JSON")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    report = _diagnosis.diagnose()
+    print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
+    return 0
+
+
+def heading(system: dict[str, Any]) -> str:
+    torch = system["torch"]
+    runtime = (
+        f"HIP {torch['hip']}" if torch["hip"] else f"CUDA {torch['cuda']}" if torch["cuda"] else "CPU only"
+    )
+    versions = f"Kitchen {system['kitchen']}, torch {torch['version']} ({runtime}), Python {system['python']}"
+    variables = [f"{name}={value}" for name, value in system["environment"].items()]
+    return "\n".join([versions, system["system"], *variables])
+
+
+def _lines(report: dict[str, Any]) -> Iterator[str]:
+    yield heading(report)
+    yield "\nWheels"
+    for name, wheel in report["wheels"].items():
+        if wheel["reason"]:
+            yield from _problem(wheel["reason"], wheel["fix"])
+        else:
+            yield _wrapped(f"{name} {wheel['version']}, built for {', '.join(wheel['targets'])}", "  ")
+    for device in report["devices"]:
+        gibibytes = device["memory_bytes"] / 2**30
+        yield f"\nGPU {device['index']}: {device['name']}, {device['target']}, {gibibytes:.0f} GiB"
+        alike = defaultdict(list)
+        for name, op in device["ops"].items():
+            alike[op["backend"], op["reason"], op["fix"]].append(name)
+        for (backend, reason, fix), names in alike.items():
+            yield from _problem(f"{backend}: {reason}", fix)
+            yield _wrapped(", ".join(names), "    ")
+    if report["notes"]:
+        yield "\nNotes"
+        for note in report["notes"]:
+            yield from _problem(note["reason"], note["fix"])
+
+
+def _problem(reason: str, fix: str | None) -> Iterator[str]:
+    yield _wrapped(reason, "  ")
+    if fix:
+        yield f"    fix: {fix}"  # One line, to be copied.
+
+
+def _wrapped(text: str, indent: str) -> str:
+    return textwrap.fill(text, 100, initial_indent=indent, subsequent_indent="    ", break_on_hyphens=False)

@@ -1,0 +1,70 @@
+"""`kitchen selftest`."""
+
+import argparse
+import time
+from collections import Counter, defaultdict
+
+from kitchen_core import _diagnosis, _discovery, _platform, _verify
+from kitchen_core._cli import doctor, options
+from kitchen_core._op import ops
+from kitchen_core._platform import Device
+from kitchen_core._plugin import Gpu, UnavailableError
+
+
+def register(subparsers: options.Subparsers) -> None:
+    parser = subparsers.add_parser("selftest", help="check every kernel against its reference on each GPU")
+    parser.set_defaults(run=run)
+
+
+def run(_arguments: argparse.Namespace) -> int:
+    print(doctor.heading(_diagnosis.system()))
+    devices = _platform.current.devices()
+    if not devices:
+        print("\ntorch sees no GPU, so no kernel was checked. `kitchen doctor` says why.")
+        return 0
+    outcomes: Counter[bool] = Counter()
+    for device in devices:
+        outcomes += _check_device(device)
+    if not outcomes:
+        print("\nNo kernel could be checked. `kitchen doctor` says why.")
+        return 1
+    print(f"\nChecks passed: {outcomes[True]}. Failed: {outcomes[False]}.")
+    return int(outcomes[False] > 0)
+
+
+def _check_device(device: Device) -> Counter[bool]:
+    print(f"\nGPU {device.index}: {device.name}, {device.target}, {device.multiprocessors} multiprocessors")
+    outcomes: Counter[bool] = Counter()
+    for wheel, reason in _discovery.skipped.items():
+        print(f"  {wheel}: FAILED to load: {reason}")
+        outcomes[False] += 1
+    for wheel, plugin in sorted(_discovery.plugins.items()):
+        try:
+            gpu = plugin.gpu(device)
+        except UnavailableError as error:
+            print(f"  {wheel}: not checked: {error}")
+        else:
+            print(f"  {wheel}, built for {gpu.code_target}")
+            outcomes += _check_wheel(gpu)
+    return outcomes
+
+
+def _check_wheel(gpu: Gpu) -> Counter[bool]:
+    families = defaultdict(list)
+    for kernel in gpu.kernels:
+        families[kernel.family].append(kernel)
+    outcomes: Counter[bool] = Counter()
+    for family, kernels in families.items():
+        # Named first: a kernel that faults takes the process with it.
+        print(f"    {family:<24}", end="", flush=True)
+        began = time.perf_counter()
+        findings = [finding for kernel in kernels for finding in _verify.check(ops[kernel.op], kernel, gpu)]
+        failures = [finding for finding in findings if not finding.passed]
+        verdict = "FAILED" if failures else "ok" if findings else "unchecked"
+        worst = max((finding.error for finding in findings), default=0)
+        seconds = time.perf_counter() - began
+        print(f"{verdict:<7}{len(findings):3} checks, largest error {worst:7.1e}, {seconds:.2f} s")
+        for failure in failures:
+            print(f"      {failure}")
+        outcomes.update(finding.passed for finding in findings)
+    return outcomes
