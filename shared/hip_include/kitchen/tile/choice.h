@@ -70,9 +70,9 @@ int choose_tile(const TileShape (&tiles)[Count], const ProductSize& size, const 
 }
 
 // How many rows one launch takes, a multiple of the tile's. A display driver resets the GPU after two
-// seconds, so a launch is held to an estimated quarter of a second at 2 GHz.
+// seconds, so a launch is held to an estimated eighth of a second at 2 GHz.
 inline i64 rows_per_launch(const TileShape& tile, const ProductSize& size, const Hardware& hardware) {
-  constexpr double kMostClocks = 0.5e9;
+  constexpr double kMostClocks = 0.25e9;
   const i64 launches = i64(estimated_clocks(tile, size, hardware) / kMostClocks) + 1;
   return round_up<i64>(ceil_div(size.rows, launches), tile.rows);
 }

@@ -1,0 +1,133 @@
+"""Every tile gives the same bits, and the selector picks sensibly. The selector needs no GPU."""
+
+import pytest
+import torch
+
+import kitchen_core as ck
+from cases.gemm import assert_fp8_product, assert_rounded_once, codes, tile
+from kitchen_core._plugin import ISAS
+from measures import same_bits
+
+_gemm = pytest.importorskip("kitchen_gemm._gemm")
+launchers = pytest.importorskip("kitchen_gemm._launchers")
+
+PORTABLE = range(launchers.PORTABLE_TILES)
+HOPPER = range(launchers.PORTABLE_TILES, launchers.TILES)
+SHAPES = {"ragged": (261, 80, 139), "skinny": (1, 272, 160), "deep": (18, 1552, 24)}
+MODEL_SHAPES = [(38339, 5376, 21504), (38339, 14336, 5376), (12544, 3072, 9216), (12544, 8192, 3072)]
+KINDS = ["int8", *(pytest.param(kind, marks=pytest.mark.matrix) for kind in ("fp8", "float16", "bfloat16"))]
+
+
+def problem(kind, m, k, n):
+    """The op, its arguments, and a check of its result."""
+    if kind == "int8":
+        a, b = codes(m, k), codes(n, k).T
+        exact = (a.double() @ b.double()).int()
+        return ck.mm_int8, (a, b), lambda result: torch.testing.assert_close(result, exact, rtol=0, atol=0)
+    dtype = torch.float8_e4m3fn if kind == "fp8" else getattr(torch, kind)
+    a, b = torch.randn(m, k).to(dtype), torch.randn(n, k).to(dtype)
+    exact = a.double() @ b.double().T
+    if kind == "fp8":
+        args = (a, b.T, torch.ones(()), torch.ones(()), None, torch.float32)
+        return ck.scaled_mm_fp8, args, lambda result: assert_fp8_product(result, exact, torch.float32)
+    bias, scale, residual = torch.randn(n), torch.randn(n).to(dtype), torch.randn(m, n).to(dtype)
+    exact = residual + (exact + bias) * scale
+    return (
+        ck.fp16_linear,
+        (a, b, bias, residual, scale),
+        lambda result: assert_rounded_once(result, exact, dtype),
+    )
+
+
+def run_tiles(backend, monkeypatch, tiles, function, *args, **kwargs):
+    results = []
+    for index in tiles:
+        monkeypatch.setattr(_gemm, "forced_tile", index)
+        results.append(backend.run(function, *args, **kwargs))
+        if backend.is_simulated:
+            assert backend.machine.launches[-1].kernel.endswith(f"_{index}")
+    assert all(same_bits(result, results[0]) for result in results)
+    return results[0]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_tile_gives_the_same_bits(kind, shape, kernel_backend, monkeypatch):
+    function, args, verify = problem(kind, *SHAPES[shape])
+    verify(run_tiles(kernel_backend, monkeypatch, PORTABLE, function, *args))
+
+
+def test_every_tile_reads_a_tiled_weight(kernel_backend, monkeypatch):
+    x, weight, scale = torch.randn(3, 320), codes(512, 320), torch.rand(512)
+    expected = kernel_backend.run(ck.int8_linear, x, weight, scale)
+    tiled = run_tiles(
+        kernel_backend, monkeypatch, PORTABLE, ck.int8_linear, x, tile(weight), scale, weight_tiled=True
+    )
+    assert same_bits(tiled, expected)
+
+
+@pytest.mark.parametrize("shape", [(1, 16, 32), (261, 80, 288), (130, 4112, 96), (3000, 400, 4128)], ids=str)
+@pytest.mark.parametrize("kind", KINDS)
+def test_hopper_tiles(kind, shape, gpu, monkeypatch):
+    if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    function, args, verify = problem(kind, *shape)
+    # Hopper's FP8 instruction rounds differently from the fp16 one that the portable tiles use.
+    tiles = HOPPER if kind == "fp8" else [*HOPPER, *PORTABLE]
+    verify(run_tiles(gpu, monkeypatch, tiles, function, *args))
+
+
+def plan(isa, multiprocessors, m, k, n, operands=0, hopper=False):
+    """(tile, its rows, its columns, the rows of one launch)"""
+    return launchers.plan(ISAS.index(isa), multiprocessors, hopper, operands, m, n, k)
+
+
+@pytest.mark.parametrize("isa", ["gfx10.3", "gfx11", "gfx12"])
+def test_selector_on_every_rdna_size(isa):
+    for wgps in range(1, 49):
+        for m, k, n in MODEL_SHAPES:
+            _, rows, columns, _ = plan(isa, wgps, m, k, n)
+            assert rows * columns >= 128 * 128
+        for m in (1, 16, 32):
+            assert plan(isa, wgps, m, 3072, 3072)[1] == 32
+        # Where small tiles could occupy the card, the chosen one leaves at most half of it idle.
+        for size in (128, 256, 512, 1024):
+            _, rows, columns, _ = plan(isa, wgps, size, 3072, size)
+            assert -(-size // rows) * -(-size // columns) >= min(wgps, (size // 32) ** 2) / 2
+
+
+def test_selector_reaches_every_tile():
+    sizes = [(m, 3072, n) for m in (1, 64, 128, 256, 640, 1024, 1797, 38339) for n in (384, 1280, 3072, 9216)]
+    assert {plan("gfx12", 32, *size)[0] for size in sizes} == set(PORTABLE)
+    assert {plan("nvidia", 132, *size, hopper=True)[0] for size in sizes} >= set(HOPPER)
+    assert {plan("nvidia", 132, *size)[0] for size in sizes} <= set(PORTABLE)
+
+
+def test_selector_on_hopper():
+    assert all(plan("nvidia", 132, *shape, hopper=True)[0] == HOPPER[0] for shape in MODEL_SHAPES)
+    assert plan("nvidia", 132, 1, 3072, 3072, hopper=True)[0] in PORTABLE
+    # Its tensor map needs a multiple of 32 columns.
+    assert plan("nvidia", 132, 38339, 3072, 3080, hopper=True)[0] in PORTABLE
+
+
+@pytest.mark.parametrize(
+    ("isa", "wgps", "peak"), [("gfx11", 20, 59e12), ("gfx11", 6, 17e12), ("gfx10.3", 1, 2e12)]
+)
+def test_no_launch_nears_the_watchdog(isa, wgps, peak):
+    m, k, n = 102816, 5376, 28672
+    _, rows, _, share = plan(isa, wgps, m, k, n)
+    assert share % rows == 0
+    assert 2 * share * k * n / (peak / 4) < 1.0
+
+
+@pytest.mark.large
+def test_a_split_product_has_every_row(gpu, monkeypatch):
+    m, k, n = 140001, 16384, 16384
+    tile_index = PORTABLE[-1]
+    a = torch.randint(-127, 128, (1, k), dtype=torch.int8, device="cuda").repeat(m, 1)
+    b = torch.randint(-127, 128, (n, k), dtype=torch.int8, device="cuda").T
+    monkeypatch.setattr(_gemm, "forced_tile", tile_index)
+    with gpu.running(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        out = ck.mm_int8(a, b)
+    assert sum(event.name == f"gemm_i8_{tile_index}" for event in profile.events()) > 1
+    assert (out == (a[:1].double() @ b.double()).int()).all()
