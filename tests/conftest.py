@@ -28,6 +28,7 @@ def pytest_addoption(parser):
         default=default,
         help=f"comma-separated: eager, gpu, or RDNA targets to simulate (default: {default})",
     )
+    parser.addoption("--package", help="only tests/PACKAGE/ and its cases in the table: core, attn...")
 
 
 def pytest_configure(config):
@@ -35,6 +36,35 @@ def pytest_configure(config):
     os.environ["KITCHEN_FIRST_USE_CHECK"] = "0"
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(config, items):
+    package = config.getoption("--package")
+    if package:
+        items[:] = [
+            item
+            for item in items
+            if item.path.parent.name == package or f"[{package}_" in item.name or f"-{package}_" in item.name
+        ]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _forbid_avoidable_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    return _forbid_avoidable_skip((yield))
+
+
+def _forbid_avoidable_skip(report):
+    """A skip for want of something names the KITCHEN_ variable that supplies it. CI supplies them all."""
+    if os.environ.get("KITCHEN_TEST_ALL") and report.skipped and isinstance(report.longrepr, tuple):
+        reason = report.longrepr[2]
+        if "KITCHEN_" in reason or "could not import" in reason:
+            report.outcome, report.longrepr = "failed", f"KITCHEN_TEST_ALL forbids this skip. {reason}"
+    return report
 
 
 def pytest_generate_tests(metafunc):

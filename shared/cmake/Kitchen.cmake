@@ -29,6 +29,10 @@ function(kitchen_add_wheel package)
   endif()
   install(TARGETS _launchers DESTINATION ${package})
 
+  # pip sets it with --config-settings cmake.define.KITCHEN_ARCHS=..., and it beats the environment's.
+  if(KITCHEN_ARCHS)
+    set(ENV{KITCHEN_ARCHS} "${KITCHEN_ARCHS}")
+  endif()
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -B "${scripts}/targets.py" "${code}/index.json"
     OUTPUT_VARIABLE targets

@@ -1,25 +1,48 @@
 """Compiles one .hip file for one target into a gzipped code object.
 
-CMake runs it: compile_kernel.py TARGET SOURCE OUTPUT INCLUDE_DIR... The assembly and the list of headers
-stay beside OUTPUT.
+CMake runs it: compile_kernel.py TARGET SOURCE OUTPUT INCLUDE_DIR... Beside OUTPUT go the list of headers (.d)
+and each kernel's use of registers and memory (.json). With KITCHEN_BUILD_CACHE set to a folder, the same
+sources, target and compiler are compiled only once. The assembly (.s) is left by a real compilation only.
 """
 
 import gzip
+import hashlib
 import importlib.util
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from targets import GENERIC, ISA, WAVE_SIZE
+
+_PRODUCTS = (".gz", ".json")
+# Our name for each of the compiler's figures.
+_RESOURCES = {
+    "vgprs": "vgpr_count",
+    "lds_bytes": "group_segment_fixed_size",
+    "scratch_bytes": "private_segment_fixed_size",
+    "spilled_vgprs": "vgpr_spill_count",
+    "threads": "max_flat_workgroup_size",
+    "wave_size": "wavefront_size",
+}
 
 
 def _run(*command: str | Path) -> None:
     status = subprocess.run(command).returncode
     if status:
         raise SystemExit(status)
+
+
+def _nvcc() -> str:
+    nvcc = shutil.which("nvcc")
+    if nvcc is None:
+        raise SystemExit("NVIDIA targets need nvcc on PATH")
+    return nvcc
 
 
 def _clang_and_linker() -> tuple[list[str], list[str]]:
@@ -39,47 +62,110 @@ def _clang_and_linker() -> tuple[list[str], list[str]]:
     return [zig, "clang"], [zig, "ld.lld"]
 
 
-def _compile_for_amd(target: str, source: Path, binary: Path, flags: list[str]) -> None:
+def _resources(assembly: str) -> dict[str, dict[str, int]]:
+    """By kernel. `waves_per_simd` is how many its registers and LDS leave room for."""
+    body, _, metadata = assembly.partition("amdhsa.kernels:")
+    waves = dict(re.findall(r"\.amdhsa_kernel (\w+)$.*?^; Occupancy: (\d+)", body, re.MULTILINE | re.DOTALL))
+    kernels = {}
+    for entry in re.split(r"^  - ", metadata.partition("\namdhsa.")[0], flags=re.MULTILINE)[1:]:
+        fields = dict(re.findall(r"^    \.(\w+): +(\S+)$", "    " + entry, re.MULTILINE))
+        kernels[fields["name"]] = {name: int(fields[field]) for name, field in _RESOURCES.items()} | {
+            "dynamic_stack": int(fields["uses_dynamic_stack"] == "true"),
+            "waves_per_simd": int(waves[fields["name"]]),
+        }
+    return kernels
+
+
+def _compile_for_amd(target: str, source: Path, binary: Path, flags: list[str]) -> dict[str, dict[str, int]]:
     clang, linker = _clang_and_linker()
     assembly, unlinked = binary.with_suffix(".s"), binary.with_suffix(".o")
     version = f"-mcode-object-version={6 if target in GENERIC else 5}"
-    # clang's driver drops -MF when it compiles for the device alone.
-    for word in ("-dependency-file", binary.with_suffix(".d"), "-MT", binary.with_suffix(".gz")):
-        flags += ["-Xclang", str(word)]
     # No contraction: only an explicit fma fuses, so that every family rounds alike.
     _run(
         *clang, "-x", "hip", "-nogpuinc", "-nogpulib", "-nostdinc", "--offload-device-only",
         f"--offload-arch={target}", version, "-mno-wavefrontsize64", "-ffp-contract=off", "-fuse-cuid=none",
         f"-DKITCHEN_{ISA[target].upper().replace('.', '_')}", "-Wall", *flags, "-S", source, "-o", assembly,
     )  # fmt: skip
-    widths = set(re.findall(r"\.wavefront_size:\s*(\d+)", assembly.read_text(encoding="utf-8")))
-    if widths - {str(WAVE_SIZE)}:
-        raise SystemExit(f"{source} compiled for waves of {', '.join(widths)} lanes, not {WAVE_SIZE}")
+    kernels = _resources(assembly.read_text(encoding="utf-8"))
+    for name, kernel in kernels.items():
+        if kernel["wave_size"] != WAVE_SIZE:
+            raise SystemExit(f"{name} compiled for waves of {kernel['wave_size']} lanes, not {WAVE_SIZE}")
     _run(*clang, "-target", "amdgcn-amd-amdhsa", f"-mcpu={target}", version, "-c", assembly, "-o", unlinked)
     _run(*linker, "-shared", "--no-undefined", unlinked, "-o", binary)
+    return kernels
 
 
-def _compile_for_nvidia(target: str, source: Path, binary: Path, flags: list[str]) -> None:
-    nvcc = shutil.which("nvcc")
-    if nvcc is None:
-        raise SystemExit(f"{target} needs nvcc on PATH")
+def _compile_for_nvidia(
+    target: str, source: Path, binary: Path, flags: list[str]
+) -> dict[str, dict[str, int]]:
     code = f"-gencode=arch={target.replace('sm_', 'compute_')},code={target}"
-    flags += ["-MD", "-MF", str(binary.with_suffix(".d")), "-MT", str(binary.with_suffix(".gz"))]
     _run(
-        nvcc, "-x", "cu", "-cubin", code, "-fmad=false", "--expt-relaxed-constexpr", "-DKITCHEN_NVIDIA",
+        _nvcc(), "-x", "cu", "-cubin", code, "-fmad=false", "--expt-relaxed-constexpr", "-DKITCHEN_NVIDIA",
         "-Xptxas=-warn-spills,-warn-lmem-usage", *flags, source, "-o", binary,
     )  # fmt: skip
+    return {}
 
 
-def main(target: str, source: str, output: str, *includes: str) -> None:
-    packed = Path(output)
-    packed.parent.mkdir(parents=True, exist_ok=True)
-    binary = packed.with_suffix(".co")
+def _compile(target: str, source: Path, output: Path, includes: Sequence[Path]) -> None:
+    binary = output.with_suffix(".co")
     flags = ["-std=c++20", "-O3", *(f"-I{folder}" for folder in includes)]
     compile_for = _compile_for_nvidia if ISA[target] == "nvidia" else _compile_for_amd
-    compile_for(target, Path(source), binary, flags)
-    packed.write_bytes(gzip.compress(binary.read_bytes(), mtime=0))
+    kernels = compile_for(target, source, binary, flags)
+    output.with_suffix(".json").write_text(json.dumps(kernels, indent=1), encoding="utf-8")
+    output.write_bytes(gzip.compress(binary.read_bytes(), mtime=0))
+
+
+def _source_files(source: Path, includes: Sequence[Path]) -> list[Path]:
+    """`source` and every header of ours that it may include, whatever the conditionals."""
+    files = [source]
+    for file in files:
+        for name in re.findall(
+            r'^\s*#\s*include\s*["<](.+?)[">]', file.read_text(encoding="utf-8"), re.MULTILINE
+        ):
+            candidates = ((folder / name).resolve() for folder in (file.parent, *includes))
+            header = next((path for path in candidates if path.is_file()), None)
+            if header and header not in files:
+                files.append(header)
+    return files
+
+
+def _cache_key(target: str, files: Sequence[Path]) -> str:
+    """Made of contents, never of paths: an sdist unpacks somewhere new each time."""
+    compiler = [_nvcc()] if ISA[target] == "nvidia" else _clang_and_linker()[0]
+    version = subprocess.run([*compiler, "--version"], capture_output=True, check=True).stdout
+    parts = [re.sub(rb"InstalledDir:.*", b"", version), f"{target} {ISA[target]} {WAVE_SIZE}".encode()]
+    parts += [file.read_bytes() for file in (Path(__file__), *files)]
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()
+
+
+def _store(output: Path, entry: Path) -> None:
+    """An entry appears whole or not at all, since builds share the cache."""
+    entry.parent.mkdir(parents=True, exist_ok=True)
+    staged = Path(tempfile.mkdtemp(dir=entry.parent))
+    for suffix in _PRODUCTS:
+        shutil.copyfile(output.with_suffix(suffix), staged / f"product{suffix}")
+    try:
+        staged.rename(entry)
+    except OSError:  # Another build got there first.
+        shutil.rmtree(staged)
+
+
+def main(target: str, source: Path, output: Path, *includes: Path) -> None:
+    output.parent.mkdir(parents=True, exist_ok=True)
+    files = _source_files(source, includes)
+    names = [path.as_posix().replace(" ", "\\ ") for path in (output, *files)]
+    output.with_suffix(".d").write_text(f"{names[0]}: {' '.join(names[1:])}\n", encoding="utf-8")
+    cache = os.environ.get("KITCHEN_BUILD_CACHE")
+    entry = Path(cache, _cache_key(target, files)) if cache else None
+    if entry and entry.is_dir():
+        output.with_suffix(".s").unlink(missing_ok=True)
+        for suffix in _PRODUCTS:
+            shutil.copyfile(entry / f"product{suffix}", output.with_suffix(suffix))
+        return
+    _compile(target, source, output, includes)
+    if entry:
+        _store(output, entry)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1], *map(Path, sys.argv[2:]))

@@ -38,6 +38,10 @@ def _output_of(program: str, *args: str) -> str:
         return ""
 
 
+def _gfx_name(major: int, minor: int, stepping: int) -> str:
+    return f"gfx{major}{minor:x}{stepping:x}"
+
+
 def present_gpus(kfd_nodes: Path = _KFD_NODES) -> list[str]:
     """The target of each GPU in this machine, as its driver names it."""
     found = []
@@ -47,9 +51,12 @@ def present_gpus(kfd_nodes: Path = _KFD_NODES) -> list[str]:
         except OSError:  # A container may hide some nodes.
             continue
         if match and (version := int(match[1])):
-            found.append(f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}")
+            found.append(_gfx_name(version // 10000, version // 100 % 100, version % 100))
     if not found:  # Windows and WSL have no KFD.
         found = re.findall(r"\bgfx[0-9a-f]+\b", _output_of("amdgpu-arch") or _output_of("hipInfo"))
+    posed = re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", os.environ.get("HSA_OVERRIDE_GFX_VERSION", ""))
+    if found and posed:  # The runtime will then ask for that target's code.
+        found.append(_gfx_name(*map(int, posed.groups())))
     if shutil.which("nvcc"):
         listing = _output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
         found += [

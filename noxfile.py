@@ -1,0 +1,147 @@
+"""Kitchen's tasks. `python dev.py SESSION` runs one without installing nox first.
+
+Arguments after `--` go to the program that a session runs.
+"""
+
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent))
+sys.path.insert(0, str(Path(__file__).parent / "shared" / "cmake"))
+from targets import GENERIC, RDNA, choose_targets
+from tools import budgets, environment
+from tools.environment import KERNEL_PACKAGES, PACKAGES, ROOT
+
+# The sessions share one environment of their own making.
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "tests"]
+
+AMD_TARGETS = [*RDNA, *GENERIC]
+# One of each family: the whole table of cases runs on these.
+SIMULATED = ["gfx1030", "gfx1100", "gfx1201"]
+
+
+def _run(session: nox.Session, *args: str | Path, targets: Sequence[str] = ()) -> None:
+    env = environment.shared()
+    session.run(env.python, *args, env=env.variables(targets), external=True)
+
+
+def _has_gpu() -> bool:
+    return environment.shared().evaluate("import torch; print(torch.cuda.is_available())") == "True"
+
+
+def _install_for_tests(targets: Sequence[str]) -> None:
+    env = environment.shared()
+    env.install_torch()
+    env.install_groups("test")
+    env.install_packages(PACKAGES, targets)
+
+
+def _test_targets(*simulated: str) -> list[str]:
+    environment.shared().install_torch()
+    everything = AMD_TARGETS if os.environ.get("KITCHEN_TEST_ALL") else []
+    return list(dict.fromkeys([*everything, *simulated, *(choose_targets() if _has_gpu() else [])]))
+
+
+def _pytest(session: nox.Session, *args: str) -> None:
+    # Tests on a real GPU may each want most of its memory.
+    workers = [] if _has_gpu() else [f"--numprocesses={min(os.cpu_count() or 1, 8)}", "--dist=worksteal"]
+    _run(session, "-m", "pytest", "-q", *workers, *args, *session.posargs)
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Run `kitchen demo`, on kernels built for this machine's GPU if torch sees one."""
+    env = environment.shared()
+    env.install_torch()
+    env.install_groups("demo")
+    env.install_packages(["kitchen-core", *(KERNEL_PACKAGES if _has_gpu() else [])])
+    _run(session, "-m", "kitchen_core", "demo", *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run all tests: on the GPU if there is one, and else in the simulator."""
+    _install_for_tests(_test_targets(*SIMULATED))
+    _pytest(session)
+
+
+@nox.session
+@nox.parametrize("name", [nox.param(name, id=name.removeprefix("kitchen-")) for name in PACKAGES])
+def package(session: nox.Session, name: str) -> None:
+    """Run one package's tests, and its part of the table of cases."""
+    _install_for_tests(_test_targets(*SIMULATED))
+    _pytest(session, f"--package={name.removeprefix('kitchen-')}")
+
+
+@nox.session
+@nox.parametrize("name", [nox.param(name, id=name) for name in AMD_TARGETS])
+def target(session: nox.Session, name: str) -> None:
+    """Run every kernel test on one simulated target."""
+    _install_for_tests([name])
+    _pytest(session, f"--backends={name}", "-k", name)
+
+
+@nox.session
+def archs(session: nox.Session) -> None:
+    """Compile the 17 RDNA targets and the 3 generic ones. Fails on scratch or a broken budget."""
+    env = environment.shared()
+    env.install_packages(["kitchen-core", *KERNEL_PACKAGES], AMD_TARGETS)
+    breaches = budgets.check({name: env.build_folder(name) / "code" for name in KERNEL_PACKAGES}, AMD_TARGETS)
+    if breaches:
+        session.error("\n" + "\n".join(breaches))
+
+
+@nox.session
+def counts(session: nox.Session) -> None:
+    """Print each kernel's executed instructions, registers, LDS and occupancy, from the simulator."""
+    _install_for_tests(_test_targets(*SIMULATED))
+    _run(session, "tests/simulator/counts.py", *session.posargs)
+
+
+@nox.session
+def wheels(session: nox.Session) -> None:
+    """Build the release into dist/: each package's sdist, and from that its wheel for the 17 targets."""
+    environment.shared().install_groups("build")
+    dist = ROOT / "dist"
+    shutil.rmtree(dist, ignore_errors=True)
+    for name in PACKAGES:
+        build = ["-m", "build", "--quiet", "--no-isolation", "--outdir", str(dist)]
+        _run(session, *build, ROOT / "packages" / name, targets=RDNA)
+    for wheel in sorted(dist.glob("*.whl")):
+        print(f"{wheel.stat().st_size / 1e6:6.2f} MB  {wheel.name}")
+
+
+@nox.session(requires=["wheels"])
+def install(session: nox.Session) -> None:
+    """Install the release into empty environments, and use it there."""
+    _install_for_tests(RDNA)
+    os.environ["KITCHEN_TEST_DIST"] = str(ROOT / "dist")
+    _pytest(session, "tests/packaging")
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Run ruff, mypy and clang-format."""
+    env = environment.shared()
+    env.install_torch()
+    env.install_groups("lint", "test")
+    _run(session, "-m", "ruff", "check")
+    _run(session, "-m", "ruff", "format", "--check")
+    _run(session, "-m", "mypy")
+    patterns = ("*.h", "*.hip", "*.cpp")
+    sources = [
+        str(path.relative_to(ROOT))
+        for folder in ("packages", "shared", "tests")
+        for pattern in patterns
+        for path in (ROOT / folder).rglob(pattern)
+    ]
+    session.log("clang-format --dry-run, on %d files", len(sources))
+    session.run(
+        "clang-format", "--dry-run", "--Werror", *sources, env=env.variables(), external=True, log=False
+    )

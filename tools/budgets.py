@@ -1,0 +1,67 @@
+"""The registers and LDS that a kernel may take on RDNA, checked against what the compiler reports."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Budget(NamedTuple):
+    vgprs: int
+    lds_bytes: int
+    # The fewest waves that the two together must leave room for on a SIMD.
+    waves_per_simd: int
+
+
+# By a pattern of "file/kernel". The first that matches applies.
+BUDGETS = {
+    "*": Budget(vgprs=256, lds_bytes=65536, waves_per_simd=2),
+}
+
+Resources = Mapping[str, int]
+
+
+def read(code_folder: Path, target: str) -> dict[str, Resources]:
+    """What compile_kernel.py recorded, by "file/kernel"."""
+    return {
+        f"{file.stem}/{kernel}": resources
+        for file in sorted((code_folder / target).glob("*.json"))
+        for kernel, resources in json.loads(file.read_text(encoding="utf-8")).items()
+    }
+
+
+def breaches(name: str, used: Resources) -> Iterator[str]:
+    budget = next(budget for pattern, budget in BUDGETS.items() if fnmatchcase(name, pattern))
+    if used["scratch_bytes"] or used["spilled_vgprs"] or used["dynamic_stack"]:
+        yield f"uses scratch ({used['scratch_bytes']} bytes, {used['spilled_vgprs']} spilled registers)"
+    if used["vgprs"] > budget.vgprs:
+        yield f"takes {used['vgprs']} VGPRs; its budget is {budget.vgprs}"
+    if used["lds_bytes"] > budget.lds_bytes:
+        yield f"takes {used['lds_bytes']} bytes of LDS; its budget is {budget.lds_bytes}"
+    if used["waves_per_simd"] < budget.waves_per_simd:
+        yield f"fits {used['waves_per_simd']} waves on a SIMD; its budget is at least {budget.waves_per_simd}"
+
+
+def check(code_folders: Mapping[str, Path], targets: Sequence[str]) -> list[str]:
+    """Print a line for each target, and return every breach. `code_folders` is by wheel."""
+    found = []
+    for target in targets:
+        kernels: dict[str, Resources] = {}
+        for folder in code_folders.values():
+            kernels |= read(folder, target)
+        if not kernels:
+            found.append(f"{target}: no kernel was compiled")
+            continue
+        most = {
+            key: max(used[key] for used in kernels.values())
+            for key in ("vgprs", "lds_bytes", "scratch_bytes")
+        }
+        print(
+            f"{target:<16}{len(kernels):4} kernels; at most {most['vgprs']} VGPRs, "
+            f"{most['lds_bytes']} bytes of LDS, {most['scratch_bytes']} of scratch"
+        )
+        found += [
+            f"{target}: {name} {breach}" for name, used in kernels.items() for breach in breaches(name, used)
+        ]
+    return found
