@@ -12,6 +12,11 @@
 #define KITCHEN_KERNEL(name, threads, blocks, ...)                                             \
   extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void name( \
       const __VA_ARGS__ args)
+// The same for a launcher that chooses the block size, up to `threads`. NVIDIA's compiler keeps to
+// `registers`.
+#define KITCHEN_KERNEL_UP_TO(name, threads, registers, ...)                               \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(32, threads))) void name( \
+      const __VA_ARGS__ args)
 
 namespace kitchen {
 
@@ -124,6 +129,11 @@ KITCHEN_DEVICE int lowest_bit(u32 bits) { return __builtin_ctz(bits); }
 KITCHEN_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 KITCHEN_DEVICE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }
 KITCHEN_DEVICE float fmin(float a, float b) { return __builtin_fminf(a, b); }
+// The greater of `largest`, which is not negative, and |x|. It keeps a NaN.
+KITCHEN_DEVICE float max_magnitude(float largest, float x) {
+  return __builtin_bit_cast(
+      float, greater(__builtin_bit_cast(u32, largest), __builtin_bit_cast(u32, x) & 0x7fffffffu));
+}
 KITCHEN_DEVICE float fabs(float x) { return __builtin_fabsf(x); }
 KITCHEN_DEVICE float floor(float x) { return __builtin_floorf(x); }
 KITCHEN_DEVICE float round_even(float x) { return __builtin_rintf(x); }
@@ -149,6 +159,11 @@ KITCHEN_DEVICE u32 pack_bf16(float low, float high) {
   };
   return pick_bytes<2, 3, 6, 7>(round(low), round(high));
 }
+
+// Two floats as FP8 codes, where an instruction gives exactly those of fp8.h. No RDNA family has one.
+constexpr bool kPacksFp8 = false;
+template <Dtype Format>
+__attribute__((device)) u32 pack_fp8_pair(float low, float high);
 
 // The product of two pairs of fp16 numbers.
 KITCHEN_DEVICE u32 multiply_f16x2(u32 a, u32 b) {

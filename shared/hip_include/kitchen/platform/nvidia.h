@@ -8,6 +8,10 @@
 #define KITCHEN_SHARED __shared__
 #define KITCHEN_KERNEL(name, threads, blocks, ...) \
   extern "C" __global__ __launch_bounds__(threads, blocks) void name(const __grid_constant__ __VA_ARGS__ args)
+// A block of that many threads has just that share of the 65536 registers.
+#define KITCHEN_KERNEL_UP_TO(name, threads, registers, ...) \
+  static_assert((threads) * (registers) <= 65536);          \
+  KITCHEN_KERNEL(name, 65536 / (registers) / 128 * 128, 1, __VA_ARGS__)
 
 namespace kitchen {
 
@@ -81,6 +85,10 @@ KITCHEN_DEVICE int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 KITCHEN_DEVICE float fma(float a, float b, float c) { return fmaf(a, b, c); }
 KITCHEN_DEVICE float fmax(float a, float b) { return fmaxf(a, b); }
 KITCHEN_DEVICE float fmin(float a, float b) { return fminf(a, b); }
+KITCHEN_DEVICE float max_magnitude(float largest, float x) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(largest) : "f"(fabsf(x)));
+  return largest;
+}
 KITCHEN_DEVICE float fabs(float x) { return fabsf(x); }
 KITCHEN_DEVICE float floor(float x) { return floorf(x); }
 KITCHEN_DEVICE float round_even(float x) { return rintf(x); }
@@ -112,6 +120,18 @@ KITCHEN_DEVICE u32 pack_f16(float low, float high) {
 KITCHEN_DEVICE u32 pack_bf16(float low, float high) {
   u32 pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+constexpr bool kPacksFp8 = __CUDA_ARCH__ >= 890;
+template <Dtype Format>
+KITCHEN_DEVICE u32 pack_fp8_pair(float low, float high) {
+  u16 pair;
+  if constexpr (Format == Dtype::e4m3) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  }
   return pair;
 }
 
