@@ -10,68 +10,84 @@ template <int N>
 struct GemmEpilogue {
   using Floats = Packed<float, N>;
   using Span = RunSpan<N>;
+  using Raw = typename Span::Raw;
 
   struct Row {
     int index;
     float scale;
   };
 
+  struct RawColumns {
+    Raw scale, bias, residual_scale;
+  };
+
   struct Columns {
     Span span;
-    Floats scale;
-    typename Span::Raw bias, residual_scale;
+    Floats scale, bias, residual_scale;
   };
 
   const GemmOutput& output;
+  // A caller that has branched on these passes constants, and the branches below fold away.
   const bool aligned = output.aligned;
+  const Dtype dtype = output.dtype;
+  const bool has_residual = output.residual;
+
+  KITCHEN_DEVICE Span span(int n) const { return {n, output.columns, aligned}; }
 
   KITCHEN_DEVICE Row row(int m) const {
     if (!output.row_scale) return {m, 1.0f};
     return {m, output.row_scale[output.scale_each_row ? lesser(m, output.rows - 1) : 0]};
   }
 
-  KITCHEN_DEVICE Columns columns(int n) const {
-    Columns columns = {{n, output.columns, aligned}};
+  KITCHEN_DEVICE RawColumns fetch_columns(int n) const {
+    RawColumns raw = {};
     if (output.scale_each_column) {
-      columns.scale = columns.span.read(Dtype::f32, output.column_scale);
+      raw.scale = span(n).fetch(Dtype::f32, output.column_scale);
     } else {
       const float scale = output.column_scale ? *output.column_scale : 1.0f;
 #pragma unroll
-      for (int i = 0; i < N; ++i) columns.scale[i] = scale;
+      for (int i = 0; i < N; ++i) raw.scale[i] = bit_cast<u32>(scale);
     }
-    if (output.bias) columns.bias = columns.span.fetch(output.bias_dtype, output.bias);
-    if (output.residual) {
-      columns.residual_scale = columns.span.fetch(output.residual_scale_dtype, output.residual_scale);
-    }
-    return columns;
+    if (output.bias) raw.bias = span(n).fetch(output.bias_dtype, output.bias);
+    if (has_residual) raw.residual_scale = span(n).fetch(output.residual_scale_dtype, output.residual_scale);
+    return raw;
   }
 
-  KITCHEN_DEVICE typename Span::Raw fetch(const Row& row, const Columns& columns) const {
-    if (!output.residual) return {};
-    const i64 start = row_start(lesser(row.index, output.rows - 1));
-    return columns.span.fetch(output.dtype, static_cast<const u8*>(output.residual) + start);
+  KITCHEN_DEVICE Columns widen(int n, const RawColumns& raw) const {
+    return {span(n), Span::widen(Dtype::f32, raw.scale), Span::widen(output.bias_dtype, raw.bias),
+            Span::widen(output.residual_scale_dtype, raw.residual_scale)};
+  }
+
+  KITCHEN_DEVICE Columns columns(int n) const { return widen(n, fetch_columns(n)); }
+
+  KITCHEN_DEVICE const u8* residual_row(int m) const {
+    return static_cast<const u8*>(output.residual) + row_start(lesser(m, output.rows - 1));
+  }
+
+  KITCHEN_DEVICE Raw fetch(const Row& row, const Columns& columns) const {
+    return has_residual ? columns.span.fetch(dtype, residual_row(row.index)) : Raw{};
   }
 
   template <class Sum>
-  KITCHEN_DEVICE void store(const Row& row, const Columns& columns, const typename Span::Raw& residual,
+  KITCHEN_DEVICE void store(const Row& row, const Columns& columns, const Raw& residual,
                             const Packed<Sum, N>& sums) const {
+    constexpr bool kIntegerSums = Sum(0.5f) == 0;
     if (row.index >= output.rows) return;
     Floats values = bit_cast<Floats>(sums);
-    if (output.row_scale || Sum(0.5f) != 0) {
-      const Floats bias = Span::widen(output.bias_dtype, columns.bias);
+    if (!kIntegerSums || dtype != Dtype::f32 || output.row_scale) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = fma(float(sums[i]), row.scale * columns.scale[i], bias[i]);
+      for (int i = 0; i < N; ++i)
+        values[i] = fma(float(sums[i]), row.scale * columns.scale[i], columns.bias[i]);
     }
-    if (output.residual) {
-      const Floats base = Span::widen(output.dtype, residual);
-      const Floats scale = Span::widen(output.residual_scale_dtype, columns.residual_scale);
+    if (has_residual) {
+      const Floats base = Span::widen(dtype, residual);
 #pragma unroll
-      for (int i = 0; i < N; ++i) values[i] = fma(values[i], scale[i], base[i]);
+      for (int i = 0; i < N; ++i) values[i] = fma(values[i], columns.residual_scale[i], base[i]);
     }
-    columns.span.write(output.dtype, static_cast<u8*>(output.out) + row_start(row.index), values);
+    columns.span.write(dtype, static_cast<u8*>(output.out) + row_start(row.index), values);
   }
 
-  KITCHEN_DEVICE i64 row_start(int m) const { return m * (i64(output.columns) * size_of(output.dtype)); }
+  KITCHEN_DEVICE i64 row_start(int m) const { return m * (i64(output.columns) * size_of(dtype)); }
 };
 
 }  // namespace kitchen

@@ -43,7 +43,8 @@ struct HopperTile {
   int columns, stages;
 
   KITCHEN_SHARED_CODE int stage_bytes() const { return (kRows + columns) * kDepthBytes; }
-  KITCHEN_SHARED_CODE int shared_bytes() const { return stages * stage_bytes() + 1024; }
+  // The stages, then the epilogue's terms and the barriers.
+  KITCHEN_SHARED_CODE int shared_bytes() const { return stages * stage_bytes() + 13 * 1024; }
 };
 
 constexpr HopperTile kHopperTiles[] = {{256, 4}, {128, 6}};

@@ -7,6 +7,7 @@
 #include "epilogue.h"
 #include "kitchen/hopper/copy.h"
 #include "kitchen/hopper/wgmma.h"
+#include "kitchen/mma/policy.h"
 #include "kitchen/mma/shared_tile.h"
 
 namespace kitchen::hopper {
@@ -46,8 +47,17 @@ class Gemm {
     SharedTile<Tile.columns, kDepthBytes> right;
   };
 
+  using Sums = SumOf<E>[kSums];
+  using Epilogue = GemmEpilogue<8>;
+
+  // Each thread of a group fills in two columns.
+  struct ColumnTerms {
+    float scale[2 * kGroupThreads], bias[2 * kGroupThreads], residual_scale[2 * kGroupThreads];
+  };
+
   struct Shared {
     Stage stages[Tile.stages];
+    ColumnTerms terms[2][2];  // by group; tiles take turns, so that one barrier a tile is enough
     Barrier full[Tile.stages], empty[Tile.stages];
   };
 
@@ -84,27 +94,22 @@ class Gemm {
     if (lane_index() < kCluster) shared.empty[stage].arrive_in_block(lane_index());
   }
 
-  // Starts one step's product for the columns from `first_column` on.
-  template <int Count>
-  static KITCHEN_DEVICE void start(SumOf<E> (&sums)[Count], const Stage& stage, int first_column,
-                                   bool accumulate) {
-    const int group_row = shuffle(thread_index() / kGroupThreads * 64, 0);
-    begin_multiplies();
-#pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-      multiply<E>(sums, describe<kDepthBytes>(stage.left.at(group_row, 0, 0), slice),
-                  describe<kDepthBytes>(stage.right.at(first_column, 0, 0), slice), accumulate || slice > 0);
-    }
-    commit_multiplies();
-  }
+  static KITCHEN_DEVICE int group() { return shuffle(thread_index() / kGroupThreads, 0); }
 
-  static KITCHEN_DEVICE void accumulate(SumOf<E> (&sums)[kSums], Shared& shared, Cursor<Tile.stages>& cursor,
-                                        int steps) {
+  static KITCHEN_DEVICE void accumulate(Sums& sums, Shared& shared, Cursor<Tile.stages>& cursor, int steps) {
+    const int group_row = group() * 64;
     int previous = 0;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, cursor.advance()) {
+      const Stage& stage = shared.stages[cursor.stage];
       shared.full[cursor.stage].wait(cursor.parity);
-      start(sums, shared.stages[cursor.stage], 0, step > 0);
+      begin_multiplies();
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) {
+        multiply<E>(sums, describe<kDepthBytes>(stage.left.at(group_row, 0, 0), slice),
+                    describe<kDepthBytes>(&stage.right, slice), step > 0 || slice > 0);
+      }
+      commit_multiplies();
       wait_for_multiplies<1>();
       if (step > 0) release(shared, previous);
       previous = cursor.stage;
@@ -115,19 +120,30 @@ class Gemm {
   }
 
   // For FP8: each step's short sums are added up in fp32, 128 columns at a time, while the other group
-  // multiplies.
-  static KITCHEN_DEVICE void accumulate_in_parts(float (&sums)[kSums], Shared& shared,
-                                                 Cursor<Tile.stages>& cursor, int steps) {
+  // multiplies. The left operand waits in registers, or reading it twice would saturate shared memory.
+  static KITCHEN_DEVICE void accumulate_in_parts(Sums& sums, Shared& shared, Cursor<Tile.stages>& cursor,
+                                                 int steps) {
     float part[64];
 #pragma unroll
     for (int i = 0; i < kSums; ++i) sums[i] = 0.0f;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, cursor.advance()) {
+      const Stage& stage = shared.stages[cursor.stage];
       shared.full[cursor.stage].wait(cursor.parity);
+      Mma::Left left[kSlices];
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice)
+        left[slice] = Mma::load_left(stage.left, wave_index() * 16, slice);
 #pragma unroll
       for (int first = 0; first < kSums; first += 64) {
         pin(part);
-        start(part, shared.stages[cursor.stage], 2 * first, false);
+        begin_multiplies();
+#pragma unroll
+        for (int slice = 0; slice < kSlices; ++slice) {
+          multiply<E>(part, left[slice], describe<kDepthBytes>(stage.right.at(2 * first, 0, 0), slice),
+                      slice > 0);
+        }
+        commit_multiplies();
         wait_for_multiplies<0>();
         pin(part);
         if (first + 64 == kSums) release(shared, cursor.stage);
@@ -137,49 +153,82 @@ class Gemm {
     }
   }
 
-  // The epilogue has no other waves to hide behind, so what it reads should be in cache by then.
-  static KITCHEN_DEVICE void prefetch_inputs(const GemmOutput& output, int row, int first_column) {
-    const auto touch = [&](const void* base, Dtype dtype, int column) KITCHEN_INLINE {
-      if (column < output.columns) prefetch(static_cast<const u8*>(base) + i64(column) * size_of(dtype));
+  template <Dtype Out, bool HasResidual>
+  static KITCHEN_DEVICE void finish(const GemmOutput& output, const Sums& sums,
+                                    const Epilogue::Row (&rows)[2], const ColumnTerms& terms,
+                                    int first_column) {
+    const Epilogue epilogue{output, true, Out, HasResidual};
+    const auto columns = [&](int run) KITCHEN_INLINE {
+      const int n = 32 * run + lane_index() % 4 * 8;
+      return Epilogue::Columns{epilogue.span(first_column + n), load<Epilogue::Floats>(terms.scale + n),
+                               load<Epilogue::Floats>(terms.bias + n),
+                               load<Epilogue::Floats>(terms.residual_scale + n)};
     };
-    const int column = first_column + lane_index() * (Tile.columns / kWaveSize);
-    if (output.scale_each_column) touch(output.column_scale, Dtype::f32, column);
-    if (output.bias) touch(output.bias, output.bias_dtype, column);
-    if (!output.residual) return;
-    touch(output.residual_scale, output.residual_scale_dtype, column);
-    for (int m = row; m < lesser(row + 16, output.rows); m += 8) {
-      const u8* start = static_cast<const u8*>(output.residual) + GemmEpilogue<8>{output}.row_start(m);
-      for (int n = lane_index() % 4 * 32; n < Tile.columns; n += 128)
-        touch(start, output.dtype, first_column + n);
-    }
-  }
-
-  static KITCHEN_DEVICE void multiply_tiles(const HopperGemmArgs& args, Shared& shared) {
-    Cursor<Tile.stages> cursor;
-    const GemmEpilogue<8> epilogue{args.output, true};
-    for_each_tile(args, [&](int first_row, int first_column) KITCHEN_INLINE {
-      const int row = first_row + wave_index() * 16 + lane_index() / 4;
-      const GemmEpilogue<8>::Row rows[] = {epilogue.row(row), epilogue.row(row + 8)};
-      prefetch_inputs(args.output, row, first_column);
-      SumOf<E> sums[kSums];
-      if constexpr (E == Element::e4m3) {
-        accumulate_in_parts(sums, shared, cursor, args.steps);
-      } else {
-        accumulate(sums, shared, cursor, args.steps);
-      }
+    // As many residual loads in flight as 32 registers hold.
+    constexpr int kBatch = 8 / size_of(Out);
 #pragma unroll
-      for (int run = 0; run < Tile.columns / 32; ++run) {
-        const auto columns = epilogue.columns(first_column + 32 * run + lane_index() % 4 * 8);
-        const RunSpan<8>::Raw residuals[] = {epilogue.fetch(rows[0], columns),
-                                             epilogue.fetch(rows[1], columns)};
+    for (int first = 0; first < Tile.columns / 32; first += kBatch) {
+      Epilogue::Raw residuals[2 * kBatch];
+#pragma unroll
+      for (int i = 0; i < 2 * kBatch; ++i) residuals[i] = epilogue.fetch(rows[i % 2], columns(first + i / 2));
+#pragma unroll
+      for (int run = first; run < first + kBatch; ++run) {
+        const auto run_columns = columns(run);
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
           Packed<SumOf<E>, 8> values;
 #pragma unroll
           for (int c = 0; c < 8; ++c) values[c] = sums[16 * run + c / 2 * 4 + 2 * r + c % 2];
-          epilogue.store(rows[r], columns, residuals[r], values);
+          epilogue.store(rows[r], run_columns, residuals[2 * (run - first) + r], values);
         }
       }
+    }
+  }
+
+  static KITCHEN_DEVICE void prefetch_residual(const Epilogue& epilogue, int row, int first_column) {
+    const int size = size_of(epilogue.dtype);
+    const int bytes = lesser(Tile.columns, epilogue.output.columns - first_column) * size;
+    for (int byte = lane_index() % 4 * 128; byte < bytes; byte += 4 * 128) {
+      prefetch(epilogue.residual_row(row) + i64(first_column) * size + byte);
+    }
+  }
+
+  // The epilogue has no other waves to hide behind, so all that it reads is asked for before the main loop.
+  static KITCHEN_DEVICE void multiply_tiles(const HopperGemmArgs& args, Shared& shared) {
+    const GemmOutput& output = args.output;
+    const Epilogue epilogue{output, true};
+    const GemmEpilogue<2> pairs{output, true};
+    const int pair = thread_index() % kGroupThreads * 2;
+    Cursor<Tile.stages> cursor;
+    int turn = 0;
+    for_each_tile(args, [&](int first_row, int first_column) KITCHEN_INLINE {
+      const int row = first_row + wave_index() * 16 + lane_index() / 4;
+      const Epilogue::Row rows[] = {epilogue.row(row), epilogue.row(row + 8)};
+      const auto raw = pairs.fetch_columns(first_column + pair);
+      if (output.residual) {
+        prefetch_residual(epilogue, row, first_column);
+        prefetch_residual(epilogue, row + 8, first_column);
+      }
+
+      Sums sums;
+      if constexpr (E == Element::e4m3) {
+        accumulate_in_parts(sums, shared, cursor, args.steps);
+      } else {
+        accumulate(sums, shared, cursor, args.steps);
+      }
+
+      ColumnTerms& terms = shared.terms[group()][turn ^= 1];
+      const auto own = pairs.widen(first_column + pair, raw);
+      store(terms.scale + pair, own.scale);
+      store(terms.bias + pair, own.bias);
+      store(terms.residual_scale + pair, own.residual_scale);
+      group_barrier(group());
+      static_for<3>([&](auto code) KITCHEN_INLINE {
+        constexpr Dtype kOut = Dtype(decltype(code)::value);
+        if (output.dtype != kOut) return;
+        if (output.residual) return finish<kOut, true>(output, sums, rows, terms, first_column);
+        finish<kOut, false>(output, sums, rows, terms, first_column);
+      });
     });
   }
 };

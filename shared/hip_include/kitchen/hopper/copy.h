@@ -108,6 +108,6 @@ KITCHEN_DEVICE void copy_box(void* to, const TensorMap& map, const int (&at)[Ran
 #undef KITCHEN_COPY_AS
 }
 
-KITCHEN_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+KITCHEN_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 }  // namespace kitchen::hopper

@@ -10,6 +10,11 @@ namespace kitchen::hopper {
 
 constexpr int kGroupThreads = 4 * kWaveSize;
 
+// block_barrier() among the threads of one group.
+KITCHEN_DEVICE void group_barrier(int group) {
+  asm volatile("bar.sync %0, %1;" ::"r"(group + 1), "n"(kGroupThreads) : "memory");
+}
+
 // Describes 32 bytes, from byte 32 * slice on, of each row of a SharedTile whose rows are 32, 64 or 128
 // bytes. The tile is aligned to eight rows.
 template <int RowBytes>
@@ -110,9 +115,10 @@ KITCHEN_DEVICE void multiply(SumOf<E> (&sums)[Count], u64 left, u64 right, bool 
 // The same with each wave's left operand in registers, as an Mma::Left.
 template <Element E, int Count>
 KITCHEN_DEVICE void multiply(SumOf<E> (&sums)[Count], const Chunk& left, u64 right, bool accumulate) {
-  static_assert((Count == 32 || Count == 64 || Count == 128) && E != Element::e4m3);
+  static_assert((Count == 32 || Count == 64 || Count == 128));
   KITCHEN_FROM_REGISTERS(i8, "k32.s32.s8.s8", "", "+r")
   KITCHEN_FROM_REGISTERS(u8_i8, "k32.s32.u8.s8", "", "+r")
+  KITCHEN_FROM_REGISTERS(e4m3, "k32.f32.e4m3.e4m3", ", 1, 1", "+f")
   KITCHEN_FROM_REGISTERS(f16, "k16.f32.f16.f16", ", 1, 1, 0", "+f")
   KITCHEN_FROM_REGISTERS(bf16, "k16.f32.bf16.bf16", ", 1, 1, 0", "+f")
 }
