@@ -1,0 +1,3 @@
+"""Kitchen for whole models: quantized layers, checkpoints, diffusers and ComfyUI."""
+
+__all__: list[str] = []
