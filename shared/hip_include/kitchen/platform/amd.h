@@ -100,6 +100,12 @@ KITCHEN_DEVICE u32 opaque(u32 value) {
   return value;
 }
 
+// Has x computed here. A compiler would put that off until its use, and keep the operands meanwhile.
+KITCHEN_DEVICE float settled(float x) {
+  asm volatile("" : "+v"(x));
+  return x;
+}
+
 // The block's shared memory, where it may exceed NVIDIA's 48 KiB for KITCHEN_SHARED variables. A kernel has
 // one such T, and its launcher states the size.
 template <class T>
