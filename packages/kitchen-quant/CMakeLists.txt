@@ -6,4 +6,5 @@ list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/shared/cmake" "${PROJECT_SO
 include(Kitchen)
 
 kitchen_add_wheel(kitchen_quant
-  LAUNCHERS csrc/launchers.cpp)
+  LAUNCHERS csrc/launchers.cpp
+  KERNELS csrc/fp8.hip csrc/int8.hip csrc/convrot.hip csrc/adaln.hip)

@@ -1,3 +1,107 @@
+#include <array>
+
+#include "arguments.h"
 #include "kitchen/host/bindings.h"
 
-PYBIND11_MODULE(_launchers, module) { kitchen::bind_context(module); }
+namespace kitchen {
+namespace {
+
+// One launch takes fewer than 2^32 threads.
+constexpr i64 kFlatThreadsPerLaunch = 1LL << 30;
+
+template <class Arguments>
+void launch_flat(const Queue& queue, const char* image, const std::string& kernel, i64 elements,
+                 bool as_vectors, Arguments args) {
+  const i64 runs = as_vectors ? elements / kFlatRun : 0;
+  const i64 threads = elements - runs * (kFlatRun - 1);
+  for (i64 first = 0; first < threads; first += kFlatThreadsPerLaunch) {
+    args.grid = {elements, runs, first};
+    const i64 blocks = ceil_div<i64>(lesser(threads - first, kFlatThreadsPerLaunch), kFlatThreads);
+    queue.launch({image, kernel, {blocks}, kFlatThreads}, args);
+  }
+}
+
+// `kernel` is one of fp8.hip's.
+void convert_fp8(const Queue& queue, const std::string& kernel, i64 elements, Address x, Address operand,
+                 bool operand_is_flat, Address out, Dtype dtype) {
+  const bool aligned = x.aligned(16) && out.aligned(16) && (!operand_is_flat || operand.aligned(16));
+  launch_flat(queue, "fp8", kernel, elements, aligned, Fp8Args{{}, x, operand, out, dtype});
+}
+
+bool moves_as_vectors(Address x, Address out, const FlatScales& scales) {
+  return x.aligned(16) && out.aligned(16) && (scales.count == 1 || scales.repeats % kFlatRun == 0);
+}
+
+// Either `scales` is given and `returned` starts as their copy, or `largest` is given and starts as zero.
+void quantize_tensor(const Queue& queue, i64 elements, Address x, Dtype dtype, Address out, Address scales,
+                     i64 repeats, i64 count, Address returned, Address largest, u64 seed) {
+  const Int8Args args = {{}, x, out, dtype, {scales, repeats, count}, returned, largest, seed};
+  const bool as_vectors = moves_as_vectors(x, out, args.scales);
+  if (largest) launch_flat(queue, "int8", "largest_magnitude", elements, as_vectors, args);
+  launch_flat(queue, "int8", seed ? "quantize_tensor_stochastic" : "quantize_tensor", elements, as_vectors,
+              args);
+}
+
+void dequantize_int8(const Queue& queue, i64 elements, Address q, Address out, Dtype dtype, Address scales,
+                     i64 repeats, i64 count) {
+  const Int8Args args = {{}, q, out, dtype, {scales, repeats, count}};
+  launch_flat(queue, "int8", "dequantize_int8", elements, moves_as_vectors(q, out, args.scales), args);
+}
+
+// kitchen_quant._plan.Plan, and kitchen_quant._operands.Layout.
+using Plan = std::array<u32, 6>;
+using Layout = std::array<i64, 4>;
+
+RowGrid grid_of(const Plan& plan) {
+  const auto [rows, width, true_width, teams_per_row, rows_per_block, threads] = plan;
+  const u32 steps = ceil_div(width, teams_per_row * kSegment);
+  return {rows, width, true_width, teams_per_row, rows_per_block, steps, ceil_div(1u << 16, teams_per_row)};
+}
+
+Launch launch_of(const char* image, std::string kernel, const Plan& plan) {
+  const RowGrid grid = grid_of(plan);
+  return {image, std::move(kernel), {ceil_div(grid.rows, grid.rows_per_block)}, int(plan.back())};
+}
+
+RowOperand operand_of(Address data, const Layout& layout) {
+  return {data, Dtype(layout[0]), u32(layout[1]), layout[2], layout[3]};
+}
+
+void quantize_rows(const Queue& queue, const Plan& plan, const std::string& activation, u32 group_size,
+                   u64 seed, Address x, const Layout& layout, Address weight, Dtype weight_dtype, float eps,
+                   Address modulation, Dtype modulation_dtype, Address codes, Address scales) {
+  queue.launch(launch_of("convrot", "quantize_rows_" + (seed ? "stochastic" : activation), plan),
+               QuantizeRowsArgs{grid_of(plan), group_size, operand_of(x, layout), weight, modulation,
+                                weight_dtype, modulation_dtype, codes, scales, seed, eps});
+}
+
+void dequantize_rows(const Queue& queue, const Plan& plan, u32 group_size, Address codes, Address scales,
+                     bool scale_each_row, Address out, Dtype dtype) {
+  const DequantizeRowsArgs args = {grid_of(plan), group_size, codes, scales, scale_each_row, dtype, out};
+  Launch launch = launch_of("convrot", "dequantize_rows", plan);
+  launch.grid.y = args.grid.steps;
+  queue.launch(launch, args);
+}
+
+// `kernel` is one of adaln.hip's.
+void normalize_rows(const Queue& queue, const Plan& plan, const std::string& kernel, float eps, Address out,
+                    Address x, const Layout& x_layout, Address factor, const Layout& factor_layout,
+                    Address gate, const Layout& gate_layout, Address addend, const Layout& addend_layout) {
+  queue.launch(launch_of("adaln", kernel, plan),
+               NormArgs{grid_of(plan), eps, operand_of(x, x_layout), operand_of(factor, factor_layout),
+                        operand_of(gate, gate_layout), operand_of(addend, addend_layout), out});
+}
+
+}  // namespace
+}  // namespace kitchen
+
+PYBIND11_MODULE(_launchers, module) {
+  using namespace kitchen;
+  bind_context(module);
+  bind_launcher(module, "convert_fp8", convert_fp8);
+  bind_launcher(module, "quantize_tensor", quantize_tensor);
+  bind_launcher(module, "dequantize_int8", dequantize_int8);
+  bind_launcher(module, "quantize_rows", quantize_rows);
+  bind_launcher(module, "dequantize_rows", dequantize_rows);
+  bind_launcher(module, "normalize_rows", normalize_rows);
+}

@@ -1,0 +1,114 @@
+// A norm over each row, then out = norm * (1 + factor) + addend, or norm * factor * gate + addend.
+#include "rows.h"
+
+namespace kitchen {
+
+namespace {
+
+constexpr int kRun = kNormRun;
+using Thread = RowThread<kRun>;
+
+// The norm is (x - mean) * inverse.
+struct Statistics {
+  float mean, inverse;
+};
+
+class MeanSquare {
+ public:
+  KITCHEN_DEVICE void add(const RowGrid& grid, const Columns& columns, const Share<kRun>& x) {
+#pragma unroll
+    for (int stripe = 0; stripe < kStripes; ++stripe) {
+      const float of_run = sum_of_squares(x[stripe]);
+      squares_ += columns[stripe] < grid.width ? of_run : 0.0f;
+    }
+  }
+
+  KITCHEN_DEVICE Statistics finish(const Thread& thread, float eps) const {
+    static KITCHEN_SHARED float partials[Thread::kMostTeams];
+    thread.post(partials, squares_, Sum{});
+    block_barrier();
+    return {0.0f, inverse_root_mean(thread.gather(partials, Sum{}), thread.grid.true_width, eps)};
+  }
+
+ private:
+  float squares_ = 0.0f;
+};
+
+// A thread sums the distances from its first value, so that a large mean cancels nothing.
+class MeanAndVariance {
+ public:
+  KITCHEN_DEVICE void add(const RowGrid& grid, const Columns& columns, const Share<kRun>& x) {
+    if (count_ == 0) origin_ = x[0][0];
+#pragma unroll
+    for (int stripe = 0; stripe < kStripes; ++stripe) {
+      const int live = lesser(greater(int(grid.true_width - columns[stripe]), 0), kRun);
+      Packed<float, kRun> distances;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) distances[i] = i < live ? x[stripe][i] - origin_ : 0.0f;
+#pragma unroll
+      for (float distance : distances.values) sum_ += distance;
+      squares_ += sum_of_squares(distances);
+      count_ += live;
+    }
+  }
+
+  KITCHEN_DEVICE Statistics finish(const Thread& thread, float eps) const {
+    static KITCHEN_SHARED float partials[2][Thread::kMostTeams];
+    const u32 width = thread.grid.true_width;
+    const float count = float(count_);
+    thread.post(partials[0], fma(count, origin_, sum_), Sum{});
+    block_barrier();
+    const float mean = thread.gather(partials[0], Sum{}) / float(width), offset = origin_ - mean;
+    thread.post(partials[1], fma(offset, fma(count, offset, 2.0f * sum_), squares_), Sum{});
+    block_barrier();
+    return {mean, inverse_root_mean(thread.gather(partials[1], Sum{}), width, eps)};
+  }
+
+ private:
+  float origin_ = 0.0f, sum_ = 0.0f, squares_ = 0.0f;
+  int count_ = 0;
+};
+
+template <class Accumulator, bool Gated>
+KITCHEN_DEVICE void normalize(const NormArgs& args) {
+  const Thread thread(args.grid);
+  const u8* const row = thread.start_of_row(args.x);
+  Accumulator accumulator;
+  Statistics statistics = {};
+
+  thread.there_and_back([&](u32 step, bool gathering, bool turning, bool storing) KITCHEN_INLINE {
+    const Columns columns = thread.columns(step);
+    // A residual comes from memory, so it is fetched beside x.
+    const Prefetched<kRun> addends(args.addend.dtype, thread.start_of_row(args.addend), columns, storing);
+    Share<kRun> x = read_share<kRun>(args.x.dtype, row, columns);
+    if (gathering) accumulator.add(args.grid, columns, x);
+    if (turning) statistics = accumulator.finish(thread, args.eps);
+    if (!storing) return;
+
+    combine_with(x, args.factor.dtype, thread.start_of_row(args.factor), columns,
+                 [&](float value, float factor) KITCHEN_INLINE {
+                   return (value - statistics.mean) * statistics.inverse * (Gated ? factor : 1.0f + factor);
+                 });
+    if constexpr (Gated) {
+      combine_with(x, args.gate.dtype, thread.start_of_row(args.gate), columns,
+                   [](float value, float gate) KITCHEN_INLINE { return value * gate; });
+    }
+#pragma unroll
+    for (int stripe = 0; stripe < kStripes; ++stripe) {
+      const auto addend = addends[stripe];
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) x[stripe][i] += addend[i];
+      if (thread.owns(columns[stripe])) {
+        store_floats(args.x.dtype, args.out, u64(thread.row) * args.grid.width + columns[stripe], x[stripe]);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+KITCHEN_KERNEL_UP_TO(adaln, kMostRowThreads, 96, NormArgs) { normalize<MeanAndVariance, false>(args); }
+KITCHEN_KERNEL_UP_TO(rms_adaln, kMostRowThreads, 96, NormArgs) { normalize<MeanSquare, false>(args); }
+KITCHEN_KERNEL_UP_TO(rms_gated_residual, kMostRowThreads, 96, NormArgs) { normalize<MeanSquare, true>(args); }
+
+}  // namespace kitchen

@@ -1,0 +1,100 @@
+// What the launchers hand to the kernels. flat.h and rows.h say how threads divide the work.
+#pragma once
+
+#include "kitchen/types.h"
+
+namespace kitchen {
+
+constexpr int kFlatThreads = 256;
+constexpr int kFlatRun = 16;
+
+struct FlatGrid {
+  i64 elements;
+  i64 runs;          // those that move as vectors: none if a tensor is misaligned
+  i64 first_thread;  // of this launch
+};
+
+struct Fp8Args {
+  FlatGrid grid;
+  const void* x;
+  const void* operand;  // the scale, or the random bytes
+  void* out;
+  Dtype dtype;  // of the side that is not FP8
+};
+
+// Element i of a flat tensor has the scale data[i / repeats % count].
+struct FlatScales {
+  const float* data;
+  i64 repeats;
+  i64 count;
+};
+
+struct Int8Args {
+  FlatGrid grid;
+  const void* x;
+  void* out;
+  Dtype dtype;  // of the side that is not INT8
+  FlatScales scales;
+  float* returned;  // quantizing only: the same scales, or NaN where x is not finite
+  u32* largest;     // the bits of x's largest magnitude, if the scale is to be computed
+  u64 seed;
+};
+
+constexpr int kSegment = 256;
+constexpr int kMostRowThreads = 512;
+constexpr int kQuantizerRun = 16;
+constexpr int kNormRun = 8;
+
+struct RowGrid {
+  u32 rows;
+  u32 width;  // a multiple of the run: Python pads a ragged row with zeros
+  u32 true_width;
+  u32 teams_per_row;
+  u32 rows_per_block;
+  u32 steps;            // ceil(segments / teams_per_row)
+  u32 team_reciprocal;  // ceil(2^16 / teams_per_row)
+};
+
+// Row r starts r / inner_rows * outer_bytes + r % inner_rows * inner_bytes into `data`, or, where inner_rows
+// is 0, r * inner_bytes. Either way its address is a multiple of 16.
+struct RowOperand {
+  const u8* data;
+  Dtype dtype;
+  u32 inner_rows;
+  i64 outer_bytes;
+  i64 inner_bytes;
+};
+
+struct QuantizeRowsArgs {
+  RowGrid grid;
+  u32 group_size;
+  RowOperand x;
+  const u8* weight;
+  const u8* modulation;
+  Dtype weight_dtype;
+  Dtype modulation_dtype;
+  i8* codes;
+  float* scales;
+  u64 seed;
+  float eps;
+};
+
+struct DequantizeRowsArgs {
+  RowGrid grid;
+  u32 group_size;
+  const i8* codes;
+  const float* scales;
+  u32 scale_stride;
+  Dtype dtype;
+  u8* out;
+};
+
+// out = norm(x) * (1 + factor) + addend or, with a gate, norm(x) * factor * gate + addend.
+struct NormArgs {
+  RowGrid grid;
+  float eps;
+  RowOperand x, factor, gate, addend;
+  u8* out;
+};
+
+}  // namespace kitchen

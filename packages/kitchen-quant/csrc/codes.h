@@ -1,0 +1,54 @@
+// INT8 scales, codes and rounding noise: kitchen_core/_ops/codes.py, operation for operation.
+#pragma once
+
+#include "kitchen/platform.h"
+
+namespace kitchen {
+
+constexpr float kNan = __builtin_nanf("");
+
+KITCHEN_DEVICE bool is_finite(float x) { return fabs(x) < kInfinity; }
+KITCHEN_DEVICE float finite_or_nan(float x) { return is_finite(x) ? x : kNan; }
+
+KITCHEN_DEVICE float scale_for(float largest) {
+  return is_finite(largest) ? fmax(largest / 127.0f, 1e-30f) : kNan;
+}
+
+struct MaxMagnitude {
+  KITCHEN_DEVICE float operator()(float a, float b) const { return max_magnitude(a, b); }
+};
+
+KITCHEN_DEVICE float clamp_code(float steps) { return fmin(fmax(steps, -127.0f), 127.0f); }
+
+// Rounds four values within +-127.5 to nearest even. After 1.5 * 2^23 is added, the low byte is the code.
+KITCHEN_DEVICE u32 pack_codes(const Packed<float, 4>& steps) {
+  u32 bits[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) bits[i] = bit_cast<u32>(steps[i] + 0x1.8p23f);
+  return pick_bytes<0, 1, 4, 5>(pick_bytes<0, 4, 0, 4>(bits[0], bits[1]),
+                                pick_bytes<0, 4, 0, 4>(bits[2], bits[3]));
+}
+
+KITCHEN_DEVICE float unpack_code(u32 word, int byte) { return float(i8(word >> 8 * byte)); }
+
+// A hash of (seed, row, column), so that no code depends on which thread rounds it.
+class Noise {
+ public:
+  KITCHEN_DEVICE Noise(u64 seed, u32 row) : key_(mix(mix(mix(u32(seed >> 32)) + u32(seed)) + row)) {}
+
+  // Uniform in (0, 1).
+  KITCHEN_DEVICE float operator()(u32 column) const {
+    return fma(float(mix(key_ + column * 0x61c88647u) >> 16), 0x1p-16f, 0x1p-17f);
+  }
+
+ private:
+  static KITCHEN_DEVICE u32 mix(u32 word) {
+    word = (word ^ word >> 16) * 0x21f0aaadu;
+    word = (word ^ word >> 15) * 0x735a2d97u;
+    return word ^ word >> 15;
+  }
+
+  u32 key_;
+};
+
+}  // namespace kitchen

@@ -1,0 +1,180 @@
+// Work on whole rows, which stay in registers while a statistic is taken over them.
+//
+// A row is cut into segments of 256 elements, and a segment into 4 stripes of 64. A team of 64 / Run
+// neighbouring lanes holds a segment: each member has the same run of every stripe. A block's teams are dealt
+// out to its rows, so a wave may span two rows. A row with more segments than teams takes several steps.
+//
+// No load is predicated. A thread beyond the end of its row, or beyond the last row, reads a copy of
+// something valid, and stores nothing.
+#pragma once
+
+#include "arguments.h"
+#include "kitchen/floats.h"
+
+namespace kitchen {
+
+constexpr int kStripes = 4;
+constexpr int kStripe = kSegment / kStripes;
+
+// A thread's part of a segment.
+template <int Run>
+using Share = Packed<Packed<float, Run>, kStripes>;
+
+// Where the runs of a Share lie in their row.
+struct Columns {
+  u32 first;
+  u32 read[kStripes];
+
+  KITCHEN_DEVICE u32 operator[](int stripe) const { return first + stripe * kStripe; }
+};
+
+template <class Body>
+KITCHEN_DEVICE void with_float_dtype(Dtype dtype, Body body) {
+  if (dtype == Dtype::bf16) {
+    body(Dtype::bf16);
+  } else if (dtype == Dtype::f16) {
+    body(Dtype::f16);
+  } else {
+    body(Dtype::f32);
+  }
+}
+
+template <int Run>
+struct RowThread {
+  static constexpr int kTeamLanes = kStripe / Run;
+  static constexpr int kMostTeams = kMostRowThreads / kTeamLanes;
+
+  const RowGrid& grid;
+  u32 team, member;
+  u32 first_team;  // of this row, in the block
+  u32 row;
+  bool has_row;
+
+  KITCHEN_DEVICE explicit RowThread(const RowGrid& grid)
+      : grid(grid), team(u32(thread_index()) / kTeamLanes), member(u32(thread_index()) % kTeamLanes) {
+    const u32 slot = team * grid.team_reciprocal >> 16;
+    const u32 block_row = block_x() * grid.rows_per_block;
+    const u32 last_slot = lesser(grid.rows_per_block, grid.rows - block_row) - 1;
+    has_row = slot <= last_slot;
+    first_team = lesser(slot, last_slot) * grid.teams_per_row;
+    row = block_row + lesser(slot, last_slot);
+  }
+
+  KITCHEN_DEVICE bool leads_row() const { return team == first_team && member == 0; }
+  KITCHEN_DEVICE bool owns(u32 column) const { return has_row && column < grid.width; }
+
+  // Beyond the row's end, the copy is of its first group: it rotates alike, and cannot raise the maximum.
+  KITCHEN_DEVICE Columns columns(u32 step, u32 group_size = 1) const {
+    Columns columns = {(step * grid.teams_per_row + team - first_team) * kSegment + member * Run};
+#pragma unroll
+    for (int stripe = 0; stripe < kStripes; ++stripe) {
+      columns.read[stripe] =
+          columns[stripe] < grid.width ? columns[stripe] : columns[stripe] & (group_size - 1);
+    }
+    return columns;
+  }
+
+  KITCHEN_DEVICE const u8* start_of_row(const RowOperand& operand) const {
+    if (operand.inner_rows == 0) return operand.data + row * operand.inner_bytes;
+    const u32 outer = row / operand.inner_rows;
+    return operand.data + outer * operand.outer_bytes +
+           (row - outer * operand.inner_rows) * operand.inner_bytes;
+  }
+
+  // A reduction over the row is post(), a block_barrier(), then gather(), on an array of kMostTeams.
+  template <class Combine>
+  KITCHEN_DEVICE void post(float* partials, float value, Combine combine) const {
+    value = reduce_lanes<kTeamLanes>(value, combine);
+    if (member == 0) partials[team] = value;
+  }
+
+  // The order depends on teams_per_row alone, and so on nothing but the row's width.
+  template <class Combine>
+  KITCHEN_DEVICE float gather(const float* partials, Combine combine) const {
+    float total = 0.0f;
+#pragma unroll 1
+    for (u32 i = member; i < grid.teams_per_row; i += kTeamLanes)
+      total = combine(total, partials[first_team + i]);
+    return reduce_lanes<kTeamLanes>(total, combine);
+  }
+
+  // Calls body(step, gathering, turning, storing) over the steps and back again. `turning` marks the last
+  // step, which is visited once: so a row of one step is read once, and a wider one rereads the freshest
+  // first.
+  template <class Body>
+  KITCHEN_DEVICE void there_and_back(Body body) const {
+    const u32 last = grid.steps - 1;
+#pragma unroll 1
+    for (u32 visit = 0; visit <= 2 * last; ++visit) {
+      body(lesser(visit, 2 * last - visit), visit <= last, visit == last, visit >= last);
+    }
+  }
+};
+
+template <int Run>
+KITCHEN_DEVICE Share<Run> read_share(Dtype dtype, const u8* row, const Columns& columns) {
+  Share<Run> share;
+  // The dtype is settled first, so that the loads overlap.
+  with_float_dtype(dtype, [&](Dtype known) KITCHEN_INLINE {
+#pragma unroll
+    for (int stripe = 0; stripe < kStripes; ++stripe)
+      share[stripe] = load_floats<Run>(known, row, columns.read[stripe]);
+  });
+  return share;
+}
+
+// share[...] = combine(share[...], the operand's element in that column). For operands that sit in the cache:
+// it takes 8 elements at a time, to spare registers.
+template <int Run, class Combine>
+KITCHEN_DEVICE void combine_with(Share<Run>& share, Dtype dtype, const u8* row, const Columns& columns,
+                                 Combine combine) {
+#pragma unroll
+  for (int part = 0; part < kStripes * Run; part += 8) {
+    const int stripe = part / Run, first = part % Run;
+    const auto values = load_floats<8>(dtype, row, i64(columns.read[stripe]) + first);
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      share[stripe][first + i] = settled(combine(share[stripe][first + i], values[i]));
+  }
+}
+
+// Runs that are needed later. 16-bit ones are loaded at once and wait packed; fp32 ones would take too many
+// registers, and are loaded when asked for.
+template <int Run>
+class Prefetched {
+ public:
+  KITCHEN_DEVICE Prefetched(Dtype dtype, const u8* row, const Columns& columns, bool wanted = true)
+      : dtype_(dtype), row_(row), columns_(columns) {
+    if (dtype == Dtype::f32 || !wanted) return;
+#pragma unroll
+    for (int stripe = 0; stripe < kStripes; ++stripe) {
+      pairs_[stripe] = load<Packed<u32, Run / 2>>(row + columns.read[stripe] * 2);
+    }
+  }
+
+  KITCHEN_DEVICE Packed<float, Run> operator[](int stripe) const {
+    if (dtype_ == Dtype::f32) return load_floats<Run>(Dtype::f32, row_, columns_.read[stripe]);
+    return unpack_all<Run>(dtype_, pairs_[stripe]);
+  }
+
+ private:
+  Dtype dtype_;
+  const u8* row_;
+  const Columns& columns_;
+  Packed<u32, Run / 2> pairs_[kStripes];
+};
+
+template <int Run>
+KITCHEN_DEVICE float sum_of_squares(const Packed<float, Run>& values) {
+  float sum = 0.0f;
+#pragma unroll
+  for (int i = 0; i < Run; ++i) sum = fma(values[i], values[i], sum);
+  return sum;
+}
+
+// NaN for a row with an infinity, which would otherwise turn the rest of the row into zeros.
+KITCHEN_DEVICE float inverse_root_mean(float sum, u32 count, float eps) {
+  return sum < kInfinity ? fast_rsqrt(fma(sum, fast_rcp(float(count)), eps)) : __builtin_nanf("");
+}
+
+}  // namespace kitchen

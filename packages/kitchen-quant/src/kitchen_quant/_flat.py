@@ -1,0 +1,60 @@
+"""Runs the elementwise kernels: FP8 conversion, tensorwise INT8 and its inverse."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from kitchen_core._ops.codes import SCALE_FLOOR
+from kitchen_core._plugin import DTYPE_CODES, Gpu
+
+_FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
+
+
+def quantize_fp8(gpu: Gpu, out: Tensor, x: Tensor, scale: Tensor, output_type: torch.dtype) -> None:
+    kernel = "quantize_" + _FORMATS[output_type]
+    gpu.launch("convert_fp8", kernel, x.numel(), x.contiguous(), scale, False, out, DTYPE_CODES[x.dtype])
+
+
+def dequantize_fp8(gpu: Gpu, out: Tensor, x: Tensor, scale: Tensor, output_type: torch.dtype) -> None:
+    kernel = "dequantize_" + _FORMATS[x.dtype]
+    gpu.launch("convert_fp8", kernel, x.numel(), x.contiguous(), scale, False, out, DTYPE_CODES[output_type])
+
+
+def round_fp8(gpu: Gpu, out: Tensor, x: Tensor, rng: Tensor, output_type: torch.dtype) -> None:
+    kernel, code = "stochastic_" + _FORMATS[output_type], DTYPE_CODES[x.dtype]
+    gpu.launch("convert_fp8", kernel, x.numel(), x.contiguous(), rng.contiguous(), True, out, code)
+
+
+def _flat_scales(scale: Tensor, x: Tensor) -> tuple[Tensor, int, int]:
+    """FlatScales of csrc/arguments.h. A scale that skips an axis between two of its own is expanded there."""
+    scale = scale.to(torch.float32)
+    if scale.numel() == 1:
+        return scale, 1, 1
+    shape = list(scale.shape)
+    varying = [axis for axis in range(-len(shape), 0) if shape[axis] != 1]
+    for axis in range(varying[0], varying[-1]):
+        shape[axis] = x.shape[axis]
+    return scale.expand(shape).contiguous(), math.prod(x.shape[varying[-1] :][1:]), math.prod(shape)
+
+
+def quantize_tensorwise(
+    gpu: Gpu, outputs: tuple[Tensor, Tensor], x: Tensor, given: Tensor | None, seed: int
+) -> None:
+    codes, scale = outputs
+    if not x.numel():
+        scale.fill_(SCALE_FLOOR) if given is None else scale.copy_(given)
+        return
+    tensors = x.numel(), x.contiguous(), DTYPE_CODES[x.dtype], codes
+    if given is None:
+        gpu.launch("quantize_tensor", *tensors, None, 1, 1, scale, torch.zeros_like(scale), seed)
+        return
+    scales, repeats, count = _flat_scales(given, x)
+    returned = scale.copy_(scales) if count == scale.numel() else scales.clone()
+    gpu.launch("quantize_tensor", *tensors, scales, repeats, count, returned, None, seed)
+    if returned is not scale:
+        scale.copy_(returned.amax([axis for axis, size in enumerate(scale.shape) if size == 1], keepdim=True))
+
+
+def dequantize_int8(gpu: Gpu, out: Tensor, q: Tensor, scale: Tensor, code: int) -> None:
+    gpu.launch("dequantize_int8", q.numel(), q.contiguous(), out, code, *_flat_scales(scale, q))
