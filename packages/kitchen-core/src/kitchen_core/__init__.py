@@ -3,7 +3,7 @@
 from kitchen_core import _torch_version  # noqa: F401
 
 # isort: split
-from kitchen_core import _discovery
+from kitchen_core import _discovery, registry
 from kitchen_core._errors import (
     ArgumentError,
     BackendError,
@@ -15,6 +15,7 @@ from kitchen_core._errors import (
 from kitchen_core._explain import Explanation, Step, explain
 from kitchen_core._ops.activation import quantize_int8_activation
 from kitchen_core._ops.adaln import adaln, rms_adaln, rms_gated_residual
+from kitchen_core._ops.conv3d import fp16_conv3d
 from kitchen_core._ops.convrot import (
     dequantize_int8_convrot_weight,
     dequantize_int8_convrot_weight_dtype,
@@ -32,6 +33,7 @@ from kitchen_core._ops.int8 import (
 from kitchen_core._ops.int8_linear import int8_linear, int8_linear_modulated, int8_linear_rms_modulated
 from kitchen_core._ops.key_order import sol_key_order
 from kitchen_core._ops.mm_int8 import mm_int8
+from kitchen_core._ops.norm3d import group_norm_silu_pad3d, group_norm_stats3d, rms_norm_silu_pad3d
 from kitchen_core._ops.rope_api import (
     apply_rope,
     apply_rope1,
@@ -86,7 +88,10 @@ __all__ = [
     "disable_backend",
     "enable_backend",
     "explain",
+    "fp16_conv3d",
     "fp16_linear",
+    "group_norm_silu_pad3d",
+    "group_norm_stats3d",
     "int8_linear",
     "int8_linear_modulated",
     "int8_linear_rms_modulated",
@@ -98,8 +103,10 @@ __all__ = [
     "quantize_int8_rowwise",
     "quantize_int8_tensorwise",
     "quantize_per_tensor_fp8",
+    "registry",
     "rms_adaln",
     "rms_gated_residual",
+    "rms_norm_silu_pad3d",
     "rms_rope",
     "rms_rope1",
     "rms_rope1_",

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from kitchen_core import _discovery, _platform
+from kitchen_core import _discovery, _functions, _platform
 from kitchen_core._checks import either
 from kitchen_core._errors import BackendNotFoundError
 from kitchen_core._plugin import UnavailableError
@@ -66,7 +66,7 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def list_backends() -> dict[str, dict[str, Any]]:
-    """The state of each backend. `capabilities` lists the ops that it runs on at least one device."""
+    """The state of each backend. `capabilities` has the ops and functions that it runs on any device."""
     surveys = {name: _survey(name) for name in BACKENDS}
     return {
         name: {
@@ -82,7 +82,7 @@ def list_backends() -> dict[str, dict[str, Any]]:
 def _survey(backend: str) -> tuple[set[str], str | None]:
     """The ops that a backend has here, and the reason if there are none."""
     if backend == "eager":
-        return declared, None
+        return {*declared, *_functions.public()}, None
     devices = [device for device in _platform.current.devices() if device.backend == backend]
     if not devices:
         return set(), f"torch sees no {backend} device"
@@ -97,4 +97,4 @@ def _survey(backend: str) -> tuple[set[str], str | None]:
             else:
                 ops.update(kernel.op for kernel in gpu.kernels if kernel.family not in gpu.disabled)
                 reasons.update(dict.fromkeys(gpu.disabled.values()))
-    return ops, None if ops else "; ".join(reasons) or "no installed wheel has a kernel for it"
+    return ops | _functions.carried_by(ops), None if ops else "; ".join(reasons) or "no installed wheel has a kernel for it"
