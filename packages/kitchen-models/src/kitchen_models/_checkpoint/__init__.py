@@ -1,0 +1,1 @@
+"""ComfyUI's quantized safetensors files: reading, writing and converting."""
