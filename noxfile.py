@@ -122,7 +122,7 @@ def install(session: nox.Session) -> None:
     """Install the release into empty environments, and use it there."""
     _install_for_tests(RDNA)
     os.environ["KITCHEN_TEST_DIST"] = str(ROOT / "dist")
-    _pytest(session, "tests/packaging")
+    _pytest(session, "tests/release")
 
 
 @nox.session

@@ -105,8 +105,16 @@ def _device(device: Device) -> dict[str, Any]:
         "target": device.target,
         "multiprocessors": device.multiprocessors,
         "memory_bytes": device.memory_bytes,
+        "runtime": _runtime(device),
         "ops": {name: _op(op, device) for name, op in sorted(ops.items())},
     }
+
+
+def _runtime(device: Device) -> str:
+    try:
+        return _platform.current.runtime_library(device)
+    except OSError as error:
+        return f"not found: {error}"
 
 
 def _op(op: Op, device: Device) -> dict[str, str | None]:

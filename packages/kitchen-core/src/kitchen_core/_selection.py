@@ -97,4 +97,6 @@ def _survey(backend: str) -> tuple[set[str], str | None]:
             else:
                 ops.update(kernel.op for kernel in gpu.kernels if kernel.family not in gpu.disabled)
                 reasons.update(dict.fromkeys(gpu.disabled.values()))
-    return ops | _functions.carried_by(ops), None if ops else "; ".join(reasons) or "no installed wheel has a kernel for it"
+    return ops | _functions.carried_by(ops), None if ops else "; ".join(
+        reasons
+    ) or "no installed wheel has a kernel for it"

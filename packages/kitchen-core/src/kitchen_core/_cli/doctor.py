@@ -44,6 +44,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     for device in report["devices"]:
         gibibytes = device["memory_bytes"] / 2**30
         yield f"\nGPU {device['index']}: {device['name']}, {device['target']}, {gibibytes:.0f} GiB"
+        yield f"  runtime: {device['runtime']}"
         alike = defaultdict(list)
         for name, op in device["ops"].items():
             alike[op["backend"], op["reason"], op["fix"]].append(name)

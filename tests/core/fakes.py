@@ -1,0 +1,74 @@
+"""A machine and a kernel wheel made of Python alone, for testing core's decisions."""
+
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from kitchen_core import _discovery, _platform
+from kitchen_core._op import ops
+from kitchen_core._plugin import Kernel, Plugin
+
+_ISAS = {"gfx1030": "gfx10.3", "gfx1100": "gfx11", "gfx1103": "gfx11", "gfx1201": "gfx12", "sm_90": "nvidia"}
+
+
+class FakeMachine(_platform.Platform):
+    """Every CPU tensor counts as being on device number `current`."""
+
+    def __init__(self, *targets, wave_size=32):
+        self.cards = [
+            _platform.Device(
+                "cuda" if target.startswith("sm_") else "hip", index, "Fake", target, 32, 2**34, wave_size
+            )
+            for index, target in enumerate(targets)
+        ]
+        self.current = 0
+        self.in_capture = False
+
+    def devices(self):
+        return self.cards
+
+    def device_of(self, tensor):
+        return self.cards[self.current]
+
+    def torch_device(self, device):
+        return torch.device("cpu")
+
+    def runtime_library(self, device):
+        return "none"
+
+    def capturing(self, device):
+        return self.in_capture
+
+
+class FakeWheel:
+    """Stands in for kitchen-quant. Its kernels are the references, and log their calls."""
+
+    def __init__(self, monkeypatch):
+        self.calls = []
+        # Called with the outputs after each kernel, to spoil them or to raise.
+        self.fault = None
+        launchers = SimpleNamespace(Context=lambda *args: None)
+        monkeypatch.setitem(sys.modules, "kitchen_quant._launchers", launchers)
+
+    def kernel(self, op, family="fake", **fields):
+        def run(gpu, outputs, *args):
+            self.calls.append((op, gpu.device.index))
+            ops[op].run_reference(outputs, args)
+            if self.fault:
+                self.fault(outputs)
+
+        return Kernel(op, family, run, **fields)
+
+    def install(self, *kernels, built=("gfx1030", "gfx1100", "gfx1201", "sm_90")):
+        plugin = Plugin("kitchen_quant", kernels)
+        vars(plugin)["code_folder"] = Path("nowhere")
+        vars(plugin)["index"] = {
+            "wave_size": 32,
+            "built": {target: {"isa": _ISAS[target], "runs_on": [target]} for target in built},
+            "buildable": {target: target for target in _ISAS},
+        }
+        _discovery.plugins["kitchen-quant"] = plugin
+        _discovery.kernels.update({kernel.op: (plugin, kernel) for kernel in kernels})
+        return self

@@ -1,0 +1,124 @@
+"""Importing core: no driver call, no native code, and no harm from a broken wheel or an old torch."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from importlib import metadata
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kitchen_core import _cli, _discovery, _platform
+
+
+def python(code, *path):
+    variables = os.environ | {
+        "PYTHONPATH": os.pathsep.join([*map(str, path), os.environ.get("PYTHONPATH", "")])
+    }
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    return subprocess.run(command, env=variables, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("first", ["kitchen_core", "kitchen_attn"])
+def test_import_touches_no_driver_and_loads_no_native_code(first):
+    done = python(f"""
+        import sys, warnings, torch
+        warnings.simplefilter("error")
+        touched = []
+        for name in ["is_available", "device_count", "get_device_properties", "current_device", "_lazy_init"]:
+            setattr(torch.cuda, name, lambda *args, name=name: touched.append(name))
+        sys.addaudithook(lambda event, args: event == "ctypes.dlopen" and touched.append(args))
+
+        import {first}
+        import kitchen_core
+        from kitchen_attn import sol_attn
+
+        assert not touched, touched
+        assert not [name for name in sys.modules if name.endswith("_launchers")]
+        assert sol_attn is kitchen_core.sol_attn
+        assert not kitchen_core._discovery.skipped
+        assert "rope" in kitchen_core._discovery.kernels
+    """)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "ending"),
+    [
+        ("__version__ = '2.6.0+rocm6.2'", "this is torch 2.6.0+rocm6.2"),
+        ("raise ModuleNotFoundError(name='torch')", "none is installed"),
+    ],
+)
+def test_an_old_or_missing_torch(tmp_path, source, ending):
+    (tmp_path / "torch.py").write_text(source)
+    last_line = python("import kitchen_core", tmp_path).stderr.splitlines()[-1]
+    assert last_line.startswith("ImportError: Kitchen needs torch 2.7 or later")
+    assert ending in last_line
+
+
+@pytest.fixture
+def plant(tmp_path, monkeypatch):
+    def plant(source, version=_discovery.VERSION, group="kitchen.plugins"):
+        info = tmp_path / f"kitchen_odd-{version}.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: kitchen-odd\nVersion: {version}\n")
+        (info / "entry_points.txt").write_text(f"[{group}]\nodd = kitchen_odd:ENTRY\n")
+        (tmp_path / "kitchen_odd.py").write_text(source)
+        monkeypatch.syspath_prepend(tmp_path)
+
+    yield plant
+    sys.modules.pop("kitchen_odd", None)
+
+
+@pytest.mark.parametrize(
+    ("source", "version", "reason"),
+    [
+        ("raise OSError('torn')", _discovery.VERSION, "OSError: torn"),
+        ("def (", _discovery.VERSION, "SyntaxError"),
+        ("ENTRY = 3", _discovery.VERSION, "not a Plugin"),
+        ("raise SystemExit('it must not be imported')", "9.9", "it is version 9.9"),
+    ],
+)
+def test_a_broken_or_mismatched_wheel_is_reported_and_skipped(
+    no_wheels, plant, capsys, source, version, reason
+):
+    sound = {entry.dist.name.replace("_", "-") for entry in metadata.entry_points(group="kitchen.plugins")}
+    plant(source, version)
+    with pytest.warns(UserWarning, match=f"Kitchen skips kitchen-odd: .*{reason}"):
+        _discovery.discover()
+    assert set(_discovery.plugins) == sound
+    assert _cli.main(["doctor"]) == 0
+    assert "kitchen-odd was skipped" in capsys.readouterr().out
+
+
+def test_another_wheel_adds_a_command(plant):
+    plant(
+        "def ENTRY(parsers): parsers.add_parser('odd').set_defaults(run=lambda _: 7)",
+        group="kitchen.commands",
+    )
+    assert _cli.main(["odd"]) == 7
+
+
+def test_a_broken_command_leaves_the_others(plant, capsys):
+    plant("raise OSError('torn')", group="kitchen.commands")
+    assert _cli.main(["doctor"]) == 0
+    assert "skipping the commands of kitchen_odd:ENTRY: torn" in capsys.readouterr().err
+
+
+def test_an_early_answer_of_no_gpu_is_not_kept(monkeypatch):
+    card = SimpleNamespace(
+        name="Radeon",
+        gcnArchName="gfx1201:sramecc-:xnack-",
+        multi_processor_count=32,
+        total_memory=1,
+        warp_size=32,
+    )
+    monkeypatch.setattr(torch.version, "hip", "7.1.0")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(torch.cuda, "is_available", iter([False, True]).__next__)
+    platform = _platform.Platform()
+    assert platform.devices() == []
+    assert [(device.backend, device.target) for device in platform.devices()] == [("hip", "gfx1201")]
