@@ -11,7 +11,8 @@ namespace kitchen::hopper {
 struct Axis {
   i64 extent;
   i64 stride_bytes;  // a multiple of 16
-  int box;           // how many one copy takes, at most 256
+  int box;           // how many one copy takes, at most 256 / step
+  int step = 1;      // a copy takes every step-th, up to 8
 };
 
 // A tensor of rows of `row_bytes` bytes, with up to four more axes, innermost first. A copy takes `box_bytes`
@@ -24,17 +25,17 @@ inline TensorMap make_tensor_map(const Driver& driver, const void* data, i64 row
   if (!encode) driver.library().resolve(encode, "cuTensorMapEncodeTiled");
 
   u64 extents[5] = {u64(row_bytes)}, strides[4] = {};
-  u32 box[5] = {u32(box_bytes)}, rank = 1;
+  u32 box[5] = {u32(box_bytes)}, steps[5] = {1, 1, 1, 1, 1}, rank = 1;
   for (const Axis& axis : axes) {
     extents[rank] = axis.extent;
     strides[rank - 1] = axis.stride_bytes;
-    box[rank++] = axis.box;
+    steps[rank] = axis.step;
+    box[rank++] = axis.box * axis.step;
   }
-  constexpr u32 kSteps[5] = {1, 1, 1, 1, 1};
   constexpr int kBytes = 0, kNoInterleave = 0, kPromoteTo256Bytes = 3, kFillWithZeros = 0;
   const int swizzle = box_bytes == 128 ? 3 : box_bytes / 32;
   TensorMap map;
-  driver.check(encode(&map, kBytes, rank, data, extents, strides, box, kSteps, kNoInterleave, swizzle,
+  driver.check(encode(&map, kBytes, rank, data, extents, strides, box, steps, kNoInterleave, swizzle,
                       kPromoteTo256Bytes, kFillWithZeros),
                "describing a tensor");
   return map;

@@ -62,8 +62,9 @@ KITCHEN_DEVICE void grow_registers() {
 #define KITCHEN_NAMES_32 \
   "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define KITCHEN_NAMES_64 KITCHEN_NAMES_32 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+#define KITCHEN_NAMES_48 KITCHEN_NAMES_32 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define KITCHEN_NAMES_64 KITCHEN_NAMES_48 \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define KITCHEN_NAMES_128 KITCHEN_NAMES_64 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
@@ -74,6 +75,7 @@ KITCHEN_DEVICE void grow_registers() {
 #define KITCHEN_SUMS_16(c, i) \
   KITCHEN_SUMS_4(c, i), KITCHEN_SUMS_4(c, i + 4), KITCHEN_SUMS_4(c, i + 8), KITCHEN_SUMS_4(c, i + 12)
 #define KITCHEN_SUMS_32(c, i) KITCHEN_SUMS_16(c, i), KITCHEN_SUMS_16(c, i + 16)
+#define KITCHEN_SUMS_48(c, i) KITCHEN_SUMS_32(c, i), KITCHEN_SUMS_16(c, i + 32)
 #define KITCHEN_SUMS_64(c, i) KITCHEN_SUMS_32(c, i), KITCHEN_SUMS_32(c, i + 32)
 #define KITCHEN_SUMS_128(c, i) KITCHEN_SUMS_64(c, i), KITCHEN_SUMS_64(c, i + 64)
 
@@ -88,6 +90,7 @@ KITCHEN_DEVICE void grow_registers() {
 #define KITCHEN_FROM_SHARED(element, types, modifiers, c)                                        \
   if constexpr (E == Element::element) {                                                         \
     KITCHEN_WGMMA(32, 64, "%32", "%33, %34", types, modifiers, c, "l"(left), "l"(right));        \
+    KITCHEN_WGMMA(48, 96, "%48", "%49, %50", types, modifiers, c, "l"(left), "l"(right));        \
     KITCHEN_WGMMA(64, 128, "%64", "%65, %66", types, modifiers, c, "l"(left), "l"(right));       \
     KITCHEN_WGMMA(128, 256, "%128", "%129, %130", types, modifiers, c, "l"(left), "l"(right));   \
   }
@@ -105,7 +108,7 @@ KITCHEN_DEVICE void grow_registers() {
 // FP8 keeps only about 14 bits of a sum: add short runs up in ordinary registers.
 template <Element E, int Count>
 KITCHEN_DEVICE void multiply(SumOf<E> (&sums)[Count], u64 left, u64 right, bool accumulate) {
-  static_assert((Count == 32 || Count == 64 || Count == 128) && E != Element::u8_i8);
+  static_assert((Count == 32 || Count == 48 || Count == 64 || Count == 128) && E != Element::u8);
   KITCHEN_FROM_SHARED(i8, "k32.s32.s8.s8", "", "+r")
   KITCHEN_FROM_SHARED(e4m3, "k32.f32.e4m3.e4m3", ", 1, 1", "+f")
   KITCHEN_FROM_SHARED(f16, "k16.f32.f16.f16", ", 1, 1, 0, 0", "+f")
@@ -117,7 +120,7 @@ template <Element E, int Count>
 KITCHEN_DEVICE void multiply(SumOf<E> (&sums)[Count], const Chunk& left, u64 right, bool accumulate) {
   static_assert((Count == 32 || Count == 64 || Count == 128));
   KITCHEN_FROM_REGISTERS(i8, "k32.s32.s8.s8", "", "+r")
-  KITCHEN_FROM_REGISTERS(u8_i8, "k32.s32.u8.s8", "", "+r")
+  KITCHEN_FROM_REGISTERS(u8, "k32.s32.u8.u8", "", "+r")
   KITCHEN_FROM_REGISTERS(e4m3, "k32.f32.e4m3.e4m3", ", 1, 1", "+f")
   KITCHEN_FROM_REGISTERS(f16, "k16.f32.f16.f16", ", 1, 1, 0", "+f")
   KITCHEN_FROM_REGISTERS(bf16, "k16.f32.bf16.bf16", ", 1, 1, 0", "+f")
