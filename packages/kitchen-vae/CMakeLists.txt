@@ -6,4 +6,7 @@ list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/shared/cmake" "${PROJECT_SO
 include(Kitchen)
 
 kitchen_add_wheel(kitchen_vae
-  LAUNCHERS csrc/launchers.cpp)
+  LAUNCHERS csrc/launchers.cpp
+  KERNELS csrc/norm.hip csrc/norm_stats.hip
+  MATRIX_KERNELS csrc/conv.hip
+  HOPPER_KERNELS csrc/conv_hopper.hip)

@@ -51,12 +51,19 @@ def _layouts_meet(a: _Layout, b: _Layout, distance: int) -> bool:
 
 
 def _has_memory(tensor: Tensor) -> bool:
-    return type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta and tensor.numel() > 0
+    if torch.compiler.is_compiling() or type(tensor) not in (Tensor, torch.nn.Parameter):
+        return False
+    return not (tensor.is_meta or torch._is_functional_tensor(tensor)) and tensor.numel() > 0
+
+
+def same_view(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors of one shape and dtype are known to be the same elements in the same order."""
+    return _has_memory(a) and _has_memory(b) and a.data_ptr() == b.data_ptr() and a.stride() == b.stride()
 
 
 def check_writable(op: str, argument: str, tensor: Tensor, /, **others: Tensor | None) -> None:
     """Refuse a tensor that overlaps itself or one of `others`. A traced call is checked when it runs."""
-    if torch.compiler.is_compiling() or not _has_memory(tensor) or torch._is_functional_tensor(tensor):
+    if not _has_memory(tensor):
         return
     shape, strides = tensor.shape, tensor.stride()
     if _layout_repeats(shape, strides):

@@ -1,0 +1,181 @@
+// 3-D convolution on Hopper's own pipeline: TMA fills a ring of stages and wgmma drains it.
+//
+// Blocks are persistent. One thread copies, and two groups multiply half of the patch each. TMA fills what
+// lies outside x with zeros, which is the padding. Moving down one tap of R moves one row down the staged
+// patch, so three taps share one copy. The weight's tensor map shuffles each 32 filters so that a lane's sums
+// are runs of eight, as the epilogue likes.
+#include "conv_epilogue.h"
+#include "kitchen/hopper/copy.h"
+#include "kitchen/hopper/wgmma.h"
+#include "kitchen/mma/shared_tile.h"
+
+namespace kitchen::vae {
+
+using namespace hopper;
+
+template <PatchTile Tile, Element E>
+class PatchConv {
+ public:
+  static KITCHEN_DEVICE void run(const PatchArgs& args) {
+    Shared& shared = large_shared<Shared>();
+    static_assert(sizeof(Shared) <= Tile.shared_bytes());
+    if (thread_index() == 0) {
+      for (int stage = 0; stage < Tile.stages; ++stage) {
+        shared.full[stage].initialize(1);
+        shared.empty[stage].initialize(kMultiplyingThreads / kWaveSize);
+      }
+      publish_barriers();
+    }
+    block_barrier();
+    if (thread_index() >= kMultiplyingThreads) {
+      shrink_registers<56>();
+      if (thread_index() == kMultiplyingThreads) copy_tiles(args, shared);
+    } else {
+      grow_registers<224>();
+      multiply_tiles(args, shared);
+    }
+  }
+
+ private:
+  static constexpr int kDepthBytes = PatchTile::kDepthBytes, kMultiplyingThreads = 2 * kGroupThreads;
+  // A group's pixels, in products of 64.
+  static constexpr int kParts = Tile.pixels / 128, kSums = Tile.filters / 2;
+
+  struct Stage {
+    SharedTile<Tile.staged_pixels(), kDepthBytes> x;
+    SharedTile<Tile.filters, kDepthBytes> weights[PatchTile::kMostTaps];
+  };
+
+  struct Shared {
+    Stage stages[Tile.stages];
+    Barrier full[Tile.stages], empty[Tile.stages];
+  };
+
+  // A tile's first filter and first output pixel.
+  struct Origin {
+    int filter, x, y, frame, item;
+
+    KITCHEN_DEVICE Origin(const PatchArgs& args, u32 index) {
+      filter = args.columns.take(index) * Tile.filters;
+      x = args.across.take(index) << args.width_log2;
+      y = args.down.take(index) * (Tile.pixels >> args.width_log2);
+      frame = args.frames.take(index);
+      item = index;
+    }
+  };
+
+  static KITCHEN_DEVICE void copy_tiles(const PatchArgs& args, Shared& shared) {
+    const auto& [extents, taps, strides, before] = args.geometry;
+    Cursor<Tile.stages> cursor;
+    for (int index = block_x(); index < args.tiles; index += args.blocks) {
+      const Origin origin(args, index);
+      const int frame = origin.frame * strides[0] - before[0], y = origin.y * strides[1] - before[1],
+                x = origin.x * strides[2] - before[2];
+      for (int t = 0; t < taps[0]; ++t) {
+        for (int r = 0; r < taps[1]; r += args.stage_taps) {
+          for (int s = 0; s < taps[2]; ++s) {
+#pragma unroll 1
+            for (int byte = 0; byte < args.channel_bytes; byte += kDepthBytes, cursor.advance()) {
+              Stage& stage = shared.stages[cursor.stage];
+              Barrier& full = shared.full[cursor.stage];
+              shared.empty[cursor.stage].wait(cursor.parity ^ 1);
+              full.arrive_expecting(args.stage_bytes);
+              copy_box(&stage.x, args.x, {byte, x + s, y + r, frame + t, origin.item}, full);
+#pragma unroll 1
+              for (int i = 0; i < args.stage_taps; ++i) {
+                const int depth = ((t * taps[1] + r + i) * taps[2] + s) * args.channel_bytes + byte;
+                copy_box(&stage.weights[i], args.weight, {depth, 0, 0, 0, origin.filter / 32}, full);
+              }
+            }
+          }
+        }
+      }
+    }
+  }
+
+  static KITCHEN_DEVICE void accumulate(float (&sums)[kParts][kSums], const PatchArgs& args, Shared& shared,
+                                        Cursor<Tile.stages>& cursor, int first_pixel) {
+    const int* taps = args.geometry.taps;
+    const int steps = taps[0] * taps[1] * taps[2] * ceil_div(args.channel_bytes, kDepthBytes);
+    int tap = 0, previous = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      if (tap == 0) shared.full[cursor.stage].wait(cursor.parity);
+      const Stage& stage = shared.stages[cursor.stage];
+      const int pixel = first_pixel + (tap << args.width_log2);
+      begin_multiplies();
+#pragma unroll
+      for (int slice = 0; slice < kDepthBytes / 32; ++slice) {
+#pragma unroll
+        for (int part = 0; part < kParts; ++part) {
+          multiply<E>(sums[part], describe<kDepthBytes>(stage.x.at(pixel + 64 * part, 0, 0), slice),
+                      describe<kDepthBytes>(&stage.weights[tap], slice), step > 0 || slice > 0);
+        }
+      }
+      commit_multiplies();
+      wait_for_multiplies<1>();
+      if (tap == 0 && step > 0 && lane_index() == 0) shared.empty[previous].arrive();
+      if (++tap == args.stage_taps) {
+        tap = 0, previous = cursor.stage;
+        cursor.advance();
+      }
+    }
+    wait_for_multiplies<0>();
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) pin(sums[part]);
+    if (lane_index() == 0) shared.empty[previous].arrive();
+  }
+
+  static KITCHEN_DEVICE void multiply_tiles(const PatchArgs& args, Shared& shared) {
+    using Epilogue = ConvEpilogue<E, 8>;
+    const Epilogue epilogue{args.output, true};
+    const int first_pixel = shuffle(thread_index() / kGroupThreads * 64 * kParts, 0);
+    Cursor<Tile.stages> cursor;
+    for (int index = block_x(); index < args.tiles; index += args.blocks) {
+      const Origin origin(args, index);
+      typename Epilogue::Row rows[2 * kParts];
+#pragma unroll
+      for (int r = 0; r < 2 * kParts; ++r) {
+        const int pixel = first_pixel + r / 2 * 64 + wave_index() % 4 * 16 + r % 2 * 8 + lane_index() / 4;
+        const int y = origin.y + (pixel >> args.width_log2),
+                  x = origin.x + (pixel & ((1 << args.width_log2) - 1));
+        rows[r] = epilogue.pixel(y < args.out_height && x < args.out_width, origin.item, origin.frame, y, x);
+        // The epilogue has no other waves to hide behind, so what it reads should be in cache by then.
+        const int filter = origin.filter + lane_index() % 4 * 32;
+        if (args.output.residual.data && rows[r].out && filter < args.output.filters) {
+          prefetch(rows[r].residual + 2 * filter);
+        }
+      }
+      float sums[kParts][kSums];
+      accumulate(sums, args, shared, cursor, first_pixel);
+#pragma unroll
+      for (int run = 0; run < Tile.filters / 32; ++run) {
+        const auto columns = epilogue.columns(origin.filter + 32 * run + lane_index() % 4 * 8);
+        RunSpan<8>::Raw residuals[2 * kParts];
+#pragma unroll
+        for (int r = 0; r < 2 * kParts; ++r) residuals[r] = epilogue.fetch(rows[r], columns);
+#pragma unroll
+        for (int r = 0; r < 2 * kParts; ++r) {
+          Packed<float, 8> values;
+#pragma unroll
+          for (int c = 0; c < 8; ++c) values[c] = sums[r / 2][16 * run + c / 2 * 4 + r % 2 * 2 + c % 2];
+          epilogue.store(rows[r], columns, residuals[r], values);
+        }
+      }
+    }
+  }
+};
+
+#define KITCHEN_PATCH_KERNEL(element, tile)                                           \
+  KITCHEN_KERNEL(conv_hopper_##element##_##tile, PatchTile::kThreads, 1, PatchArgs) { \
+    constexpr PatchTile kTile = kPatchTiles[tile];                                    \
+    PatchConv<kTile, Element::element>::run(args);                                    \
+  }
+#define KITCHEN_PATCH_KERNELS(tile) KITCHEN_PATCH_KERNEL(f16, tile) KITCHEN_PATCH_KERNEL(bf16, tile)
+
+KITCHEN_PATCH_KERNELS(0)
+KITCHEN_PATCH_KERNELS(1)
+KITCHEN_PATCH_KERNELS(2)
+KITCHEN_PATCH_KERNELS(3)
+
+}  // namespace kitchen::vae

@@ -1,0 +1,153 @@
+// out = pad(silu(norm(x) * weight + bias)), for GroupNorm and for RMS norm over a pixel's channels.
+//
+// Threads sweep the output, and a mirrored pixel is computed again from its source. A thread keeps its
+// channels, so their weights stay in registers.
+#include "norm_sweep.h"
+
+namespace kitchen::vae {
+namespace {
+
+using PixelSums = Packed<float, kPixelsInFlight>;
+
+KITCHEN_DEVICE float silu(float x) { return x * fast_rcp(1 + fast_exp2(x * -1.44269504f)); }
+
+KITCHEN_DEVICE int mirrored(int index, int extent) {
+  index = greater(index, -index);
+  return lesser(index, 2 * (extent - 1) - index);
+}
+
+// Adds up the sums of each pixel's threads: by shuffles as far as their number is a power of two, and then
+// through shared memory. Calls take turns between two buffers, so one barrier is enough.
+KITCHEN_DEVICE PixelSums sum_over_runs(PixelSums sums, int runs, int row, int turn) {
+  static KITCHEN_SHARED PixelSums buffers[2][kNormThreads];
+  const int lanes_log2 = lowest_bit(runs | kWaveSize), parts = runs >> lanes_log2;
+  static_for<5>([&](auto step) KITCHEN_INLINE {
+    if (step >= lanes_log2) return;
+#pragma unroll
+    for (int p = 0; p < kPixelsInFlight; ++p) sums[p] += shuffle_xor<1 << decltype(step)::value>(sums[p]);
+  });
+  if (parts == 1) return sums;
+  if ((thread_index() & ((1 << lanes_log2) - 1)) == 0)
+    store(&buffers[turn][thread_index() >> lanes_log2], sums);
+  block_barrier();
+  sums = {};
+  for (int part = 0; part < parts; ++part) {
+    const auto more = load<PixelSums>(&buffers[turn][row * parts + part]);
+#pragma unroll
+    for (int p = 0; p < kPixelsInFlight; ++p) sums[p] += more[p];
+  }
+  return sums;
+}
+
+// y = (x - mean) * scale + bias, for a thread's channels.
+template <int N>
+struct Affine {
+  Packed<float, N> mean = {}, scale, bias = {};
+
+  KITCHEN_DEVICE Affine(const NormArgs& args, int channel) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) scale[i] = 1;
+    if (args.weight) scale = read_run<N>(args.weight_dtype, args.weight, channel);
+    if (args.bias) bias = read_run<N>(args.bias_dtype, args.bias, channel);
+  }
+
+  KITCHEN_DEVICE void take_stats(const NormArgs& args, i64 frame, int channel) {
+    const float* stats = args.stats + frame * args.groups * 2;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      u32 group = channel + i;
+      args.group_channels.take(group);
+      const auto pair = load<Packed<float, 2>>(stats + 2 * group);
+      mean[i] = pair[0];
+      scale[i] *= pair[1];
+    }
+  }
+};
+
+template <int N, bool Rms>
+KITCHEN_DEVICE void normalize(const NormArgs& args, Dtype dtype) {
+  using Run = Packed<float, N>;
+  const Sweep& sweep = args.sweep;
+  Walker<N> walker(sweep, sweep.first_block + block_x());
+  const int frame = walker.frame - args.front, channel_bytes = walker.channel * size_of(dtype);
+  u8* out = args.out.at(walker.item, walker.frame, 0, 0) + channel_bytes;
+  const auto target = [&]() KITCHEN_INLINE {
+    return out + (walker.y * args.out.row_bytes + walker.x * args.out.pixel_bytes);
+  };
+  if (frame < 0) {
+    for (; walker.here(); walker.advance()) write_run<N>(dtype, target(), {});
+    return;
+  }
+
+  const u8* source = args.x.at(walker.item, frame, 0, 0) + channel_bytes;
+  Affine<N> affine(args, walker.channel);
+  if (!Rms && args.stats) affine.take_stats(args, i64(walker.item) * args.frames + frame, walker.channel);
+
+#pragma unroll 1
+  for (int turn = 0; walker.block_has_more(); turn ^= 1) {
+    RawRun<N> raw[kPixelsInFlight];
+    u8* targets[kPixelsInFlight];
+    bool here[kPixelsInFlight], inside[kPixelsInFlight];
+#pragma unroll
+    for (int p = 0; p < kPixelsInFlight; ++p, walker.advance()) {
+      const int y = walker.y - args.top, x = walker.x - args.left;
+      here[p] = walker.here();
+      inside[p] = here[p] && (!args.zero_pad || (u32(y) < u32(args.height) && u32(x) < u32(args.width)));
+      targets[p] = target();
+      const u32 source_y = mirrored(y, args.height), source_x = mirrored(x, args.width);
+      if (inside[p])
+        raw[p].read(dtype, source + (source_y * args.x.row_bytes + source_x * args.x.pixel_bytes));
+    }
+
+    PixelSums squares = {};
+    if constexpr (Rms) {
+#pragma unroll
+      for (int p = 0; p < kPixelsInFlight; ++p) {
+        const Run values = raw[p].widen(dtype);
+#pragma unroll
+        for (int i = 0; i < N; ++i) squares[p] = fma(values[i], values[i], squares[p]);
+      }
+      squares = sum_over_runs(squares, sweep.runs.value, lesser(walker.row, sweep.rows - 1), turn);
+    }
+
+#pragma unroll
+    for (int p = 0; p < kPixelsInFlight; ++p) {
+      Run values = raw[p].widen(dtype);
+      if (inside[p]) {
+        if constexpr (Rms) {
+          // The difference turns an infinite sum into NaN, where the root alone would give plausible zeros.
+          const float factor = fast_rsqrt(fma(squares[p], fast_rcp(float(sweep.channels)), args.epsilon)) +
+                               (squares[p] - squares[p]);
+#pragma unroll
+          for (int i = 0; i < N; ++i) values[i] = fma(values[i] * factor, affine.scale[i], affine.bias[i]);
+        } else if (args.stats) {
+#pragma unroll
+          for (int i = 0; i < N; ++i)
+            values[i] = fma(values[i] - affine.mean[i], affine.scale[i], affine.bias[i]);
+        }
+        if (args.silu) {
+#pragma unroll
+          for (int i = 0; i < N; ++i) values[i] = silu(values[i]);
+        }
+      }
+      if (here[p]) write_run<N>(dtype, targets[p], values);
+    }
+  }
+}
+
+template <int N>
+KITCHEN_DEVICE void group_norm(const NormArgs& args, Dtype dtype) {
+  normalize<N, false>(args, dtype);
+}
+
+template <int N>
+KITCHEN_DEVICE void rms_norm(const NormArgs& args, Dtype dtype) {
+  normalize<N, true>(args, dtype);
+}
+
+}  // namespace
+
+KITCHEN_SWEEP_KERNELS(group_norm, group_norm, NormArgs)
+KITCHEN_SWEEP_KERNELS(rms_norm, rms_norm, NormArgs)
+
+}  // namespace kitchen::vae

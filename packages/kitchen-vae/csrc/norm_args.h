@@ -1,0 +1,62 @@
+// The arguments of the norm kernels.
+#pragma once
+
+#include "volume.h"
+
+namespace kitchen::vae {
+
+constexpr int kNormThreads = 256;
+// Channels for each thread, where their number allows: else one.
+constexpr int kWideRun = 8;
+// Pixels that a thread loads before it uses the first.
+constexpr int kPixelsInFlight = 4;
+
+// How blocks and threads share the frames. A thread keeps one run of channels, and takes every `rows`-th of
+// its block's pixels. Where a pixel has more runs than a block has threads, grid y goes through them.
+struct Sweep {
+  int channels;
+  Divisor runs;  // of one pixel, in one block
+  int rows;      // pixels that a block holds side by side
+  int pixels;    // of a frame
+  int block_pixels;
+  Divisor width, frame_blocks, frames;
+  int first_block;  // of this launch
+};
+
+struct Moments {
+  float mean;
+  float deviation;  // the sum of squared distances from the mean
+};
+
+struct MomentsArgs {
+  Sweep sweep;
+  Volume x;
+  Moments* moments;  // [frame][block][channel]
+  Dtype dtype;
+  int last_block;
+};
+
+struct StatsArgs {
+  const Moments* moments;
+  float* stats;  // [frame][group]: mean, 1 / sqrt(variance + epsilon)
+  int channels, pixels, block_pixels, frame_blocks;
+  Divisor groups, group_channels;
+  int first_block;
+  float epsilon;
+};
+
+struct NormArgs {
+  Sweep sweep;  // of the output
+  Volume x, out;
+  const void *weight, *bias;
+  const float* stats;  // for GroupNorm; null leaves the norm out
+  Dtype dtype, weight_dtype, bias_dtype;
+  int groups;
+  Divisor group_channels;
+  int frames, height, width;  // of x
+  int front, top, left;
+  int silu, zero_pad;
+  float epsilon;  // for RMS norm
+};
+
+}  // namespace kitchen::vae

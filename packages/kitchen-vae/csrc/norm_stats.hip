@@ -1,0 +1,127 @@
+// GroupNorm's statistics, in two steps: each block's moments by channel, then each frame's by group.
+//
+// No sum of raw squares is formed, so a mean far from zero costs no precision. A thread measures from the
+// first value that it sees, and moments are merged about their common mean. The order of all sums follows
+// from the frame's shape alone.
+#include "norm_sweep.h"
+
+namespace kitchen::vae {
+namespace {
+
+template <int N>
+KITCHEN_DEVICE void block_moments(const MomentsArgs& args, Dtype dtype) {
+  using Run = Packed<float, N>;
+  const Sweep& sweep = args.sweep;
+  // Backwards: the end of x is what its producer left in the cache, and the start is what the norm reads
+  // first.
+  const int index = args.last_block - sweep.first_block - block_x();
+  Walker<N> walker(sweep, index);
+  const int block_pixels = walker.end - walker.block * sweep.block_pixels;
+  const u8* frame = args.x.at(walker.item, walker.frame, 0, 0) + walker.channel * size_of(dtype);
+
+  Run origin = {}, sum = {}, squares = {};
+  float count = 0;
+#pragma unroll 1
+  for (bool first = true; walker.block_has_more(); first = false) {
+    RawRun<N> raw[kPixelsInFlight];
+    bool here[kPixelsInFlight];
+#pragma unroll
+    for (int p = 0; p < kPixelsInFlight; ++p, walker.advance()) {
+      here[p] = walker.here();
+      if (here[p]) raw[p].read(dtype, frame + (walker.y * args.x.row_bytes + walker.x * args.x.pixel_bytes));
+    }
+    if (first) origin = raw[0].widen(dtype);
+#pragma unroll
+    for (int p = 0; p < kPixelsInFlight; ++p) {
+      if (!here[p]) continue;
+      const Run values = raw[p].widen(dtype);
+      count += 1;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const float distance = values[i] - origin[i];
+        sum[i] += distance;
+        squares[i] = fma(distance, distance, squares[i]);
+      }
+    }
+  }
+
+  struct Shared {
+    Moments moments[N][kNormThreads];
+    float counts[kNormThreads];
+  };
+  static KITCHEN_SHARED Shared shared;
+  const float share = 1 / fmax(count, 1);
+  shared.counts[thread_index()] = count;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    const float shift = sum[i] * share;
+    shared.moments[i][thread_index()] = {origin[i] + shift, fma(-shift, sum[i], squares[i])};
+  }
+  block_barrier();
+
+  // Row r of the threads merges channels r, r + rows, ... of each run.
+  if (!walker.live) return;
+  const int runs = sweep.runs.value, end = runs * lesser(sweep.rows, block_pixels);
+#pragma unroll 1
+  for (int i = walker.row; i < N; i += sweep.rows) {
+    const Moments* parts = shared.moments[i];
+    const float first_mean = parts[walker.run].mean;
+    float shift = 0, deviation = 0;
+    for (int t = walker.run; t < end; t += runs)
+      shift = fma(shared.counts[t], parts[t].mean - first_mean, shift);
+    shift /= float(block_pixels);
+    for (int t = walker.run; t < end; t += runs) {
+      const float distance = parts[t].mean - first_mean - shift;
+      deviation += fma(shared.counts[t] * distance, distance, parts[t].deviation);
+    }
+    args.moments[i64(index) * sweep.channels + walker.channel + i] = {first_mean + shift, deviation};
+  }
+}
+
+KITCHEN_DEVICE float block_sum(float value, float (&waves)[kNormThreads / kWaveSize]) {
+  value = reduce_lanes(value, Sum{});
+  if (lane_index() == 0) waves[wave_index()] = value;
+  block_barrier();
+  float total = 0;
+  for (const float part : waves) total += part;
+  return total;
+}
+
+}  // namespace
+
+KITCHEN_SWEEP_KERNELS(moments, block_moments, MomentsArgs)
+
+// One block for each group of each frame.
+KITCHEN_KERNEL(group_stats, kNormThreads, 1, StatsArgs) {
+  const u32 index = args.first_block + block_x();
+  u32 frame = index;
+  const int group_channels = args.group_channels.value,
+            first_channel = args.groups.take(frame) * group_channels;
+  const Moments* parts = args.moments + i64(frame) * args.frame_blocks * args.channels + first_channel;
+  const auto total = [&](float (&waves)[kNormThreads / kWaveSize], auto term) KITCHEN_INLINE {
+    float sum = 0;
+#pragma unroll 4
+    for (int i = thread_index(); i < args.frame_blocks * group_channels; i += kNormThreads) {
+      u32 block = i;
+      const int channel = args.group_channels.take(block);
+      const int count = lesser(args.block_pixels, args.pixels - int(block) * args.block_pixels);
+      sum += term(parts[i64(block) * args.channels + channel], float(count));
+    }
+    return block_sum(sum, waves) / (float(args.pixels) * float(group_channels));
+  };
+
+  static KITCHEN_SHARED float waves[2][kNormThreads / kWaveSize];
+  const float first_mean = parts[0].mean;
+  const float shift = total(
+      waves[0], [&](Moments part, float count) KITCHEN_INLINE { return count * (part.mean - first_mean); });
+  const float variance = total(waves[1], [&](Moments part, float count) KITCHEN_INLINE {
+    const float distance = part.mean - first_mean - shift;
+    return fma(count * distance, distance, part.deviation);
+  });
+  if (thread_index() != 0) return;
+  args.stats[2 * i64(index)] = first_mean + shift;
+  // The difference turns an infinite variance into NaN, where the root alone would give plausible zeros.
+  args.stats[2 * i64(index) + 1] = fast_rsqrt(fmax(variance, 0) + args.epsilon) + (variance - variance);
+}
+
+}  // namespace kitchen::vae

@@ -1,0 +1,70 @@
+"""Runs the convolution kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kitchen_core._ops.volumes import empty_volume
+from kitchen_core._plugin import DTYPE_CODES, ISAS, Gpu
+from kitchen_vae._tensors import RUN, packed_copy, strided, typed
+
+# For tests and tuning: the index of a tile to use instead of the chosen one.
+forced_tile = -1
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    """A copy with zero channels added, up to a whole number of runs."""
+    batch, channels, *extents = tensor.shape
+    wide = empty_volume(tensor, (batch, channels + -channels % RUN, *extents)).zero_()
+    wide[:, :channels] = tensor
+    return wide
+
+
+def convolve(
+    gpu: Gpu,
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+) -> None:
+    if x.numel() == 0:  # All sums are zero: one pixel of zeros, under one tap, gives the same.
+        x, weight = (
+            x.new_zeros(1).expand(out.shape[0], 1, *out.shape[2:]),
+            x.new_zeros(out.shape[1], 1, 1, 1, 1),
+        )
+        stride, padding = (1, 1, 1), (0,) * 6
+    if x.shape[1] % RUN:
+        x, weight = _widened(x), _widened(weight)
+    elif weight.data_ptr() % 16 or not weight.is_contiguous(memory_format=torch.channels_last_3d):
+        weight = packed_copy(weight)
+    gpu.launch(
+        "convolve", strided(x), x.shape, DTYPE_CODES[x.dtype], weight, weight.shape, typed(bias),
+        strided(residual), (out, out.stride()), out.shape, stride, padding, forced_tile,
+    )  # fmt: skip
+
+
+def declines(gpu: Gpu, x: Tensor, weight: Tensor, *args: Any) -> str | None:
+    padding = args[3]
+    if x.dtype == torch.float32:
+        return "the kernel takes fp16 and bf16, not fp32"
+    batch, channels, depth, height, width = x.shape
+    _, _, *taps = weight.shape
+    if any(padding) and max(taps) > gpu.launchers.MOST_PADDED_TAPS:
+        return f"with padding, the kernel takes at most {gpu.launchers.MOST_PADDED_TAPS} taps along an axis"
+    if (channels + RUN) * taps[0] * taps[1] * taps[2] >= 1 << 23:
+        return "a filter has 2^23 elements or more"
+    padded = (
+        (depth + padding[0] + padding[1])
+        * (height + padding[2] + padding[3])
+        * (width + padding[4] + padding[5])
+    )
+    return "the padded input has 2^30 pixels or more" if batch * padded >= 1 << 30 else None
+
+
+def torch_is_faster(gpu: Gpu, x: Tensor, weight: Tensor, *args: Any) -> bool:
+    return gpu.isa == ISAS[3]
