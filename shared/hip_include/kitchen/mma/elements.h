@@ -7,7 +7,7 @@ namespace kitchen {
 
 enum class Element {
   i8,
-  u8_i8,  // unsigned on the left, signed on the right
+  u8,
   e4m3,
   f16,
   bf16,
@@ -25,7 +25,7 @@ struct SumType<true> {
 }  // namespace detail
 
 template <Element E>
-using SumOf = typename detail::SumType<E == Element::i8 || E == Element::u8_i8>::Type;
+using SumOf = typename detail::SumType<E == Element::i8 || E == Element::u8>::Type;
 
 // A lane's share of a 16 x 16 product.
 template <Element E>

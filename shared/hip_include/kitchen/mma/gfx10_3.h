@@ -1,4 +1,4 @@
-// RDNA2 has no matrix unit: signed INT8 products run on v_dot4.
+// RDNA2 has no matrix unit: 8-bit integer products run on v_dot4.
 //
 // A lane holds all of its left row. Each half of the wave holds its eight right rows, 16 bytes to a lane,
 // and a DPP row_share hands them round, so shared memory is read no more often than with WMMA.
@@ -11,7 +11,9 @@ namespace kitchen {
 struct Mma : detail::WholeRowLayout {
   using Right = Chunk;
 
-  static KITCHEN_DEVICE constexpr bool has(Element element) { return element == Element::i8; }
+  static KITCHEN_DEVICE constexpr bool has(Element element) {
+    return element == Element::i8 || element == Element::u8;
+  }
   static KITCHEN_DEVICE constexpr int right_row(int slot) { return slot; }
 
   template <class Tile>
@@ -22,6 +24,32 @@ struct Mma : detail::WholeRowLayout {
   template <Element E>
   static KITCHEN_DEVICE void multiply(Sums<E>& sums, const Left& left, const Right& right) {
     static_assert(has(E));
+    if constexpr (E == Element::u8) {
+      multiply_unsigned(sums, left, right);
+    } else {
+      multiply_signed(sums, left, right);
+    }
+  }
+
+ private:
+  // Only the signed instruction can read another lane, so a b = (a - 128)(b - 128) + 128 (a + b - 128).
+  static KITCHEN_DEVICE void multiply_unsigned(Sums<Element::u8>& sums, Left left, Right right) {
+    u32 of_left = -128 * 32, of_right = 0;
+#pragma unroll
+    for (int word = 0; word < 4; ++word) {
+      of_left = add_bytes(left.chunks[0][word], add_bytes(left.chunks[1][word], of_left));
+      of_right = add_bytes(right[word], of_right);
+      left.chunks[0][word] ^= 0x80808080u, left.chunks[1][word] ^= 0x80808080u, right[word] ^= 0x80808080u;
+    }
+    of_right = 128 * (of_right + shuffle_xor<8>(of_right));
+    static_for<8>([&](auto column) KITCHEN_INLINE {
+      constexpr int kRowShare = 0x150 + decltype(column)::value;
+      sums[column] += 128 * of_left + __builtin_amdgcn_update_dpp(0u, of_right, kRowShare, 0xf, 0xf, true);
+    });
+    multiply_signed(sums, left, right);
+  }
+
+  static KITCHEN_DEVICE void multiply_signed(Sums<Element::i8>& sums, const Left& left, const Right& right) {
 #pragma unroll
     for (int word = 0; word < 4; ++word) {
       static_for<16>([&](auto source) KITCHEN_INLINE {
@@ -31,7 +59,6 @@ struct Mma : detail::WholeRowLayout {
     }
   }
 
- private:
   // sum += (`shared` of lane Lane in this half) . own. The compiler would spend a move on each row_share.
   template <int Lane>
   static KITCHEN_DEVICE void dot4_with_lane(i32& sum, u32 shared, u32 own) {

@@ -33,7 +33,7 @@ struct Mma : detail::WholeRowLayout {
       using Operand = Vector<i32, 4>;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        c = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(true, bit_cast<Operand>(right.chunks[i]),
+        c = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32(E == Element::i8, bit_cast<Operand>(right.chunks[i]),
                                                        E == Element::i8, bit_cast<Operand>(left.chunks[i]), c,
                                                        false);
       }

@@ -44,7 +44,8 @@ struct Mma : detail::RdnaLayout {
         if constexpr (E == Element::e4m3) {
           c = __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(a, b, c);
         } else {
-          c = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(true, a, E == Element::i8, b, c, false);
+          c = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(E == Element::i8, a, E == Element::i8, b, c,
+                                                               false);
         }
       }
     }

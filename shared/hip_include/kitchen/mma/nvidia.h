@@ -44,7 +44,7 @@ struct Mma {
 #pragma unroll
     for (int i = 0; i < 4; i += 2) {
       if constexpr (E == Element::i8) KITCHEN_MMA("m16n8k32", "s32.s8.s8.s32", "+r");
-      if constexpr (E == Element::u8_i8) KITCHEN_MMA("m16n8k32", "s32.u8.s8.s32", "+r");
+      if constexpr (E == Element::u8) KITCHEN_MMA("m16n8k32", "s32.u8.u8.s32", "+r");
       if constexpr (E == Element::f16) KITCHEN_MMA("m16n8k16", "f32.f16.f16.f32", "+f");
       if constexpr (E == Element::bf16) KITCHEN_MMA("m16n8k16", "f32.bf16.bf16.f32", "+f");
     }

@@ -129,6 +129,15 @@ KITCHEN_DEVICE u32 pick_bytes(u32 low, u32 high) {
   return __builtin_amdgcn_perm(high, low, B0 | B1 << 8 | B2 << 16 | B3 << 24);
 }
 
+// sum + a . b, on four signed bytes.
+KITCHEN_DEVICE i32 dot4(u32 a, u32 b, i32 sum) {
+#ifdef KITCHEN_GFX10_3
+  return __builtin_amdgcn_sdot4(a, b, sum, false);
+#else
+  return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
+#endif
+}
+
 KITCHEN_DEVICE int count_bits(u32 bits) { return __builtin_popcount(bits); }
 KITCHEN_DEVICE int lowest_bit(u32 bits) { return __builtin_ctz(bits); }
 
@@ -170,6 +179,18 @@ KITCHEN_DEVICE u32 pack_bf16(float low, float high) {
 constexpr bool kPacksFp8 = false;
 template <Dtype Format>
 __attribute__((device)) u32 pack_fp8_pair(float low, float high);
+
+// `sum` plus the four unsigned bytes of `word`.
+KITCHEN_DEVICE u32 add_bytes(u32 word, u32 sum) {
+  return __builtin_amdgcn_udot4(word, 0x01010101u, sum, false);
+}
+
+// Four floats as the nearest whole numbers, from 0 to 255, of a unit that suits the instructions.
+constexpr float kLog2ByteUnit = -15.9999779861f;  // 1 / 65535
+KITCHEN_DEVICE u32 round_to_bytes(float a, float b, float c, float d) {
+  return pick_bytes<0, 2, 4, 6>(__builtin_bit_cast(u32, __builtin_amdgcn_cvt_pknorm_u16(a, b)),
+                                __builtin_bit_cast(u32, __builtin_amdgcn_cvt_pknorm_u16(c, d)));
+}
 
 // The product of two pairs of fp16 numbers.
 KITCHEN_DEVICE u32 multiply_f16x2(u32 a, u32 b) {

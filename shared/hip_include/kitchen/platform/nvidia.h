@@ -83,6 +83,8 @@ KITCHEN_DEVICE u32 pick_bytes(u32 low, u32 high) {
   return __byte_perm(low, high, B0 | B1 << 4 | B2 << 8 | B3 << 12);
 }
 
+KITCHEN_DEVICE i32 dot4(u32 a, u32 b, i32 sum) { return __dp4a(i32(a), i32(b), sum); }
+
 KITCHEN_DEVICE int count_bits(u32 bits) { return __popc(bits); }
 KITCHEN_DEVICE int lowest_bit(u32 bits) { return __ffs(bits) - 1; }
 
@@ -137,6 +139,13 @@ KITCHEN_DEVICE u32 pack_fp8_pair(float low, float high) {
     asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   }
   return pair;
+}
+
+KITCHEN_DEVICE u32 add_bytes(u32 word, u32 sum) { return __dp4a(word, 0x01010101u, sum); }
+
+constexpr float kLog2ByteUnit = -24;  // the least subnormal of fp16
+KITCHEN_DEVICE u32 round_to_bytes(float a, float b, float c, float d) {
+  return pick_bytes<0, 2, 4, 6>(pack_f16(a, b), pack_f16(c, d));
 }
 
 KITCHEN_DEVICE u32 multiply_f16x2(u32 a, u32 b) {
