@@ -1,0 +1,7 @@
+"""Runs RDNA code objects on the CPU, behind HIP's module API. See docs/simulator.md."""
+
+from simulator.launches import Counts, Launch
+from simulator.machine import Machine, simulate
+from simulator.native import SimulatorError
+
+__all__ = ["Counts", "Launch", "Machine", "SimulatorError", "simulate"]

@@ -1,0 +1,75 @@
+"""The simulator's library, as ctypes sees it."""
+
+import ctypes
+import importlib.util
+from collections.abc import Sequence
+from ctypes import c_char_p, c_int, c_uint, c_uint64, c_void_p
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from simulator import build
+
+
+class SimulatorError(RuntimeError):
+    """A call into the simulated runtime failed."""
+
+
+def _llvm() -> Path:
+    spec = importlib.util.find_spec("rocm") and importlib.util.find_spec("rocm.llvm")
+    if not spec or not spec.origin:
+        raise SimulatorError("the simulator decodes with LLVM: pip install rocm-llvm-python")
+    return Path(spec.origin).with_name("librocmllvm.so")
+
+
+@cache
+def library() -> ctypes.CDLL:
+    llvm = _llvm()
+    loaded = ctypes.CDLL(str(build.library()))
+    loaded.hipGetErrorString.restype = loaded.simTakeLaunches.restype = c_char_p
+    loaded.hipModuleLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
+    loaded.simConfigure.argtypes = [c_int, c_void_p, c_uint64, c_int]
+    loaded.simDeclareTensor.argtypes = [c_char_p, c_uint64, c_uint64, c_uint64, c_int, c_void_p]
+    if status := loaded.simLoadLlvm(bytes(llvm)):
+        raise SimulatorError(loaded.hipGetErrorString(status).decode())
+    return loaded
+
+
+def check(status: int) -> None:
+    if status:
+        library().hipGetLastError()
+        raise SimulatorError(library().hipGetErrorString(status).decode())
+
+
+def configure(targets: Sequence[str], instruction_limit: int, profile: bool) -> None:
+    names = (c_char_p * len(targets))(*(target.encode() for target in targets))
+    library().simConfigure(len(targets), names, instruction_limit, profile)
+
+
+def declare(name: str, tensor: torch.Tensor) -> None:
+    """Let launches touch the elements of `tensor`, and not the gaps between them."""
+    if not tensor.numel():
+        return
+    run = span = item = tensor.element_size()
+    axes: list[int] = []
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size == 1 or stride == 0:
+            continue
+        step = stride * item
+        # An axis that closes up on the last, or interleaves with it, makes one run of everything so far.
+        if step < span or (step == span and not axes):
+            axes, run = [], span + (size - 1) * step
+        else:
+            axes = [size, step, *axes]
+        span += (size - 1) * step
+    library().simDeclareTensor(
+        name.encode(), tensor.data_ptr(), span, run, len(axes) // 2, (c_uint64 * len(axes))(*axes)
+    )
+
+
+def unknown_instructions(code_object: bytes) -> list[str]:
+    """Every instruction of a code object that the simulator could not execute, with the reason."""
+    report = c_char_p()
+    check(library().simUnknownInstructions(code_object, ctypes.byref(report)))
+    return (report.value or b"").decode().splitlines()
