@@ -121,4 +121,5 @@ def _restore_registry(monkeypatch):
     for name in ["plugins", "skipped", "kernels"]:
         monkeypatch.setattr(_discovery, name, dict(getattr(_discovery, name)))
     monkeypatch.setattr(_dispatch, "_kernel_choices", {})
+    monkeypatch.setattr(_dispatch, "scripts", {})
     monkeypatch.setattr(_dispatch, "_warned", set())

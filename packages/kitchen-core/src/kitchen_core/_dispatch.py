@@ -13,6 +13,7 @@ from kitchen_core._plugin import Gpu, Kernel, Plugin, UnavailableError
 
 if TYPE_CHECKING:
     from kitchen_core._op import Op
+    from kitchen_core._replay import Script
 
 
 class Choice(NamedTuple):
@@ -29,6 +30,8 @@ _CHOSEN = Choice("eager", "the backend selection puts it first")
 _TORCH_IS_FASTER = Choice("eager", "PyTorch is faster than the kernel on this device")
 
 _kernel_choices: dict[tuple["Op", Device], Choice] = {}
+# Whole calls, by signature: see _replay. None marks one that cannot be replayed.
+scripts: dict[tuple[Any, ...], "Script | None"] = {}
 _warned: set[tuple[str, str]] = set()
 
 
@@ -69,6 +72,7 @@ def disable(gpu: Gpu, family: str, failure: str) -> None:
     )
     gpu.disabled[family] = reason
     _kernel_choices.clear()
+    scripts.clear()
     _warned.update((kernel.op, reason) for kernel in gpu.kernels if kernel.family == family)
     _warn(f"{reason}. The slower references run instead. Please report the output of `kitchen selftest`.")
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from kitchen_core import _dispatch, _first_use, _selection
+from kitchen_core import _dispatch, _first_use, _selection, _trace
 
 _LIBRARY = torch.library.Library("kitchen", "DEF")
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter, type(None))
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter, type(None))
 
 ops: dict[str, "Op"] = {}
 
@@ -50,6 +50,19 @@ def recording(*, dry: bool = False) -> Iterator[list[Call]]:
         yield calls
     finally:
         _recorder.calls, _recorder.dry = previous
+
+
+def is_recording() -> bool:
+    return _recorder.calls is not None
+
+
+def torch_is_watching() -> bool:
+    """Whether a dispatch mode, a tracer or a function transform expects to see each op."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
 
 
 @dataclass(eq=False)
@@ -92,19 +105,18 @@ class Op:
             return self.overload(*args)
         return self._run(args)
 
+    def outside_torch(self, *args: Any) -> Any:
+        """Run with checked arguments that no schema can express, such as a generator in place of a list."""
+        return self._run(args)
+
     def _needs_dispatcher(self, args: Sequence[Any]) -> bool:
         """Whether torch must see this call. Its dispatcher costs more host time than all the rest."""
         grad = torch.is_grad_enabled()
         for index in self._tensors:
             value = args[index]
-            if type(value) not in _PLAIN_TENSORS or (grad and value is not None and value.requires_grad):
+            if type(value) not in PLAIN_TENSORS or (grad and value is not None and value.requires_grad):
                 return True
-        return bool(
-            args[0].is_meta
-            or torch._C._len_torch_dispatch_stack()
-            or torch._C._is_tracing()
-            or torch._C._are_functorch_transforms_active()
-        )
+        return args[0].is_meta or torch_is_watching()
 
     def _check_and_run(self, *args: Any) -> Any:
         self.check(self.name, *args)
@@ -114,9 +126,14 @@ class Op:
         choice = _dispatch.choose(self, args)
         outputs = self.outputs(*args)
         gpu, kernel = choice.gpu, choice.kernel
-        if gpu and kernel and kernel.family in gpu.untrusted and not _recorder.dry:
+        untrusted = gpu and kernel and kernel.family in gpu.untrusted
+        if gpu and kernel and untrusted and not _recorder.dry:
             _first_use.check(gpu, kernel.family, ops)
             choice = _dispatch.choose(self, args)
+        if trace := _trace.current.trace:
+            trace.outputs += self.results(outputs, args)
+            # A replay would skip a first-use check that was put off.
+            trace.replayable &= bool(kernel and kernel.replayable and not untrusted)
         if _recorder.calls is not None:
             _recorder.calls.append(Call(self, args, choice))
             if _recorder.dry:

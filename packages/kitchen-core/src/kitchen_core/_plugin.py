@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from kitchen_core import _fixes, _platform
+from kitchen_core import _fixes, _platform, _trace
 from kitchen_core._platform import Device
 
 # Instruction families, as shared/cmake/targets.json and kitchen/types.h name them.
@@ -52,6 +52,8 @@ class Kernel:
     # torch_is_faster(gpu, *args) makes the reference the default, without a warning.
     torch_is_faster: Callable[..., bool] | None = None
     isas: Collection[str] = ISAS
+    # Whenever `run` hands its launchers only the tensors that it was given, it does nothing but launch.
+    replayable: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,6 +146,8 @@ class Gpu:
     def launch(self, launcher: str, *args: Any) -> Any:
         """Call a launcher on the device's current stream. Tensors, and None, become addresses."""
         bound = partial(getattr(self.launchers, launcher), self._context)
+        if trace := _trace.current.trace:
+            trace.launches.append((bound, self.device, args))
         return _platform.current.launch(bound, self.device, args)
 
 

@@ -75,7 +75,7 @@ def _torch_linear_is_faster(
 PLUGIN = Plugin(
     "kitchen_gemm",
     [
-        Kernel("int8_gemm", "INT8 GEMM", _int8_gemm),
+        Kernel("int8_gemm", "INT8 GEMM", _int8_gemm, replayable=True),
         Kernel("mm_int8", "INT8 GEMM", _mm_int8),
         Kernel("scaled_mm_fp8", "FP8 GEMM", _scaled_mm_fp8, _too_deep, isas=MATRIX_ISAS),
         Kernel(

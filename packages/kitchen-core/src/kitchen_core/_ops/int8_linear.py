@@ -9,6 +9,7 @@ from kitchen_core import _checks
 from kitchen_core._op import Op, Sample
 from kitchen_core._ops import codes, products
 from kitchen_core._ops.activation import QUANTIZE_ACTIVATION, activated_width
+from kitchen_core._replay import replayed
 
 _INT8 = (torch.int8,)
 _TILE_ROWS, _TILE_DEPTH = 256, 64
@@ -96,7 +97,10 @@ INT8_GEMM = Op(
 def _linear(
     name: str,
     x: Tensor,
-    activation: tuple[str, Tensor | None, float, Tensor | None],
+    input_act: str,
+    norm_weight: Tensor | None,
+    norm_eps: float,
+    modulation_scale: Tensor | None,
     weight: Tensor,
     weight_scale: Tensor,
     bias: Tensor | None,
@@ -109,11 +113,11 @@ def _linear(
 ) -> Tensor:
     if convrot and group_size == 1:
         _checks.refuse(name, "convrot_groupsize", 1, "a power of 4 of at least 4")
-    quantizer = (x, *activation, group_size if convrot else 1)
+    quantizer = (x, input_act, norm_weight, norm_eps, modulation_scale, group_size if convrot else 1)
     dtype = torch.bfloat16 if out_dtype is None else out_dtype
     layer = (weight, weight_scale, bias, dtype, residual, residual_scale, bool(weight_tiled))
     QUANTIZE_ACTIVATION.check(name, *quantizer)
-    _check_layer(name, x, activated_width(x, activation[0]), *layer)
+    _check_layer(name, x, activated_width(x, input_act), *layer)
     return INT8_GEMM.prechecked(*QUANTIZE_ACTIVATION.prechecked(*quantizer), *layer)
 
 
@@ -139,9 +143,9 @@ def int8_linear(
     otherwise, whatever x is.
     """
     activation = ("none" if input_act is None else input_act, input_act_weight, input_act_eps, None)
-    return _linear(
-        "int8_linear", x, activation, weight, weight_scale, bias, out_dtype, convrot, convrot_groupsize,
-        residual, residual_scale, weight_tiled,
+    return replayed(
+        _linear, "int8_linear", x, *activation, weight, weight_scale, bias, out_dtype, convrot,
+        convrot_groupsize, residual, residual_scale, weight_tiled,
     )  # fmt: skip
 
 
@@ -159,7 +163,9 @@ def int8_linear_modulated(
     name = "int8_linear_modulated"
     _checks.tensor(name, "modulation_scale", modulation_scale, _checks.FLOATS)
     activation = ("none", None, 0.0, modulation_scale)
-    return _linear(name, x, activation, weight, weight_scale, bias, out_dtype, convrot, convrot_groupsize)
+    return replayed(
+        _linear, name, x, *activation, weight, weight_scale, bias, out_dtype, convrot, convrot_groupsize
+    )
 
 
 def int8_linear_rms_modulated(
@@ -178,4 +184,6 @@ def int8_linear_rms_modulated(
     name = "int8_linear_rms_modulated"
     _checks.tensor(name, "modulation_scale", modulation_scale, _checks.FLOATS)
     activation = ("rms_norm", norm_weight, norm_eps, modulation_scale)
-    return _linear(name, x, activation, weight, weight_scale, bias, out_dtype, convrot, convrot_groupsize)
+    return replayed(
+        _linear, name, x, *activation, weight, weight_scale, bias, out_dtype, convrot, convrot_groupsize
+    )

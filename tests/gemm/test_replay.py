@@ -1,0 +1,88 @@
+"""A repeated call skips its checks and planning, and must be the same call all the same.
+
+These tests call the op directly: `Backend.run` records, and a recorded call is never replayed.
+"""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+import kitchen_core as ck
+from cases.gemm import codes
+from kitchen_core import _dispatch
+from measures import VIEWS, same_bits
+
+
+def layer(backend, k=256):
+    return backend.place(
+        {
+            "x": torch.randn(2, 3, k).bfloat16(),
+            "weight": codes(16, k),
+            "weight_scale": torch.rand(16, 1),
+            "bias": torch.randn(16),
+            "residual": torch.randn(2, 3, 16).bfloat16(),
+            "residual_scale": torch.randn(16),
+        }
+    )
+
+
+def learn(arguments):
+    """The first call may be spent on the first-use check."""
+    for _ in range(2):
+        ck.int8_linear(**arguments)
+
+
+def assert_right(backend, arguments):
+    assert same_bits(ck.int8_linear(**arguments).cpu(), backend.run(ck.int8_linear, **arguments))
+
+
+def test_a_replay_reads_the_new_tensors(kernel_backend, monkeypatch):
+    learn(layer(kernel_backend))
+    fresh = layer(kernel_backend)
+    expected = kernel_backend.run(ck.int8_linear, **fresh)
+    monkeypatch.delattr(_dispatch, "choose")
+    first, second = ck.int8_linear(**fresh), ck.int8_linear(**fresh)
+    assert same_bits(first.cpu(), expected)
+    assert first.data_ptr() != second.data_ptr()
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_other_strides_or_alignment_are_another_call(view, kernel_backend):
+    learn(layer(kernel_backend))
+    for name in layer(kernel_backend):
+        for _ in range(2):
+            arguments = layer(kernel_backend)
+            assert_right(kernel_backend, arguments | {name: VIEWS[view](arguments[name])})
+
+
+def test_a_call_that_copies_is_not_replayed(kernel_backend):
+    learn(layer(kernel_backend, k=250))
+    assert not any(_dispatch.scripts.values())
+    assert_right(kernel_backend, layer(kernel_backend, k=250))
+
+
+def test_one_tensor_in_two_places_teaches_nothing(kernel_backend):
+    arguments = layer(kernel_backend)
+    learn(arguments | {"residual_scale": arguments["bias"]})
+    assert_right(kernel_backend, arguments)
+
+
+def test_selection_and_autograd_still_apply(kernel_backend):
+    arguments = layer(kernel_backend)
+    learn(arguments)
+    assert ck.int8_linear(**arguments | {"x": arguments["x"].clone().requires_grad_()}).requires_grad
+    ck.set_backend_priority([])
+    with pytest.raises(ck.NoCapableBackendError):
+        ck.int8_linear(**arguments)
+
+
+def test_no_tensor_is_kept(kernel_backend):
+    arguments = layer(kernel_backend)
+    learn(arguments)
+    assert any(_dispatch.scripts.values())
+    references = [weakref.ref(tensor) for tensor in arguments.values()]
+    del arguments
+    gc.collect()
+    assert not any(reference() is not None for reference in references)
