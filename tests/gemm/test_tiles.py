@@ -57,6 +57,22 @@ def test_every_tile_gives_the_same_bits(kind, shape, kernel_backend, monkeypatch
     verify(run_tiles(kernel_backend, monkeypatch, PORTABLE, function, *args))
 
 
+@pytest.mark.parametrize(("k", "n", "tiled"), [(1, 1, False), (1552, 13, False), (3200, 256, True)])
+def test_the_one_row_kernel_gives_the_tiles_bits(k, n, tiled, kernel_backend, monkeypatch):
+    args = (torch.randn(1, k), codes(n, k), torch.rand(n), torch.randn(n).half())
+    options = {
+        "residual": torch.randn(1, n).bfloat16(),
+        "residual_scale": torch.randn(n),
+        "weight_tiled": tiled,
+    }
+    result = kernel_backend.run(ck.int8_linear, *args, **options)
+    if kernel_backend.is_simulated:
+        assert kernel_backend.machine.launches[-1].kernel == "gemv_i8"
+    assert same_bits(
+        result, run_tiles(kernel_backend, monkeypatch, PORTABLE[-1:], ck.int8_linear, *args, **options)
+    )
+
+
 def test_every_tile_reads_a_tiled_weight(kernel_backend, monkeypatch):
     x, weight, scale = torch.randn(3, 320), codes(512, 320), torch.rand(512)
     expected = kernel_backend.run(ck.int8_linear, x, weight, scale)

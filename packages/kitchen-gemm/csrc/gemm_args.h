@@ -37,6 +37,8 @@ constexpr TileShape kGemmTiles[] = {
     {32, 32, 256, 16, 16},
 };
 
+constexpr int kGemvThreads = 128, kGemvColumns = 2 * kGemvThreads / kWaveSize;
+
 // A cluster is two blocks, one above the other, which share their right operand.
 struct HopperTile {
   static constexpr int kRows = 128, kDepthBytes = 128, kCluster = 2, kThreads = 384;

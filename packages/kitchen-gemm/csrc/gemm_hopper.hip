@@ -119,11 +119,12 @@ class Gemm {
     release(shared, previous);
   }
 
-  // For FP8: each step's short sums are added up in fp32, 128 columns at a time, while the other group
-  // multiplies. The left operand waits in registers, or reading it twice would saturate shared memory.
+  // For FP8: each step's short sums are added up in fp32, 64 columns at a time, while the next 64 multiply.
+  // The left operand waits in registers, or reading it again and again would saturate shared memory.
   static KITCHEN_DEVICE void accumulate_in_parts(Sums& sums, Shared& shared, Cursor<Tile.stages>& cursor,
                                                  int steps) {
-    float part[64];
+    constexpr int kParts = Tile.columns / 64;
+    float parts[2][32];
 #pragma unroll
     for (int i = 0; i < kSums; ++i) sums[i] = 0.0f;
 #pragma unroll 1
@@ -134,21 +135,29 @@ class Gemm {
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice)
         left[slice] = Mma::load_left(stage.left, wave_index() * 16, slice);
-#pragma unroll
-      for (int first = 0; first < kSums; first += 64) {
-        pin(part);
+      const auto start = [&](int part) KITCHEN_INLINE {
+        pin(parts[part % 2]);
         begin_multiplies();
 #pragma unroll
         for (int slice = 0; slice < kSlices; ++slice) {
-          multiply<E>(part, left[slice], describe<kDepthBytes>(stage.right.at(2 * first, 0, 0), slice),
-                      slice > 0);
+          multiply<E>(parts[part % 2], left[slice],
+                      describe<kDepthBytes>(stage.right.at(64 * part, 0, 0), slice), slice > 0);
         }
         commit_multiplies();
-        wait_for_multiplies<0>();
-        pin(part);
-        if (first + 64 == kSums) release(shared, cursor.stage);
+      };
+      start(0);
 #pragma unroll
-        for (int i = 0; i < 64; ++i) sums[first + i] += part[i];
+      for (int part = 0; part < kParts; ++part) {
+        if (part + 1 < kParts) {
+          start(part + 1);
+          wait_for_multiplies<1>();
+        } else {
+          wait_for_multiplies<0>();
+          release(shared, cursor.stage);
+        }
+        pin(parts[part % 2]);
+#pragma unroll
+        for (int i = 0; i < 32; ++i) sums[32 * part + i] += parts[part % 2][i];
       }
     }
   }

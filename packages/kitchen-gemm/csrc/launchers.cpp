@@ -45,11 +45,11 @@ void launch_hopper(const Queue& queue, const GemmProblem& problem, int tile, con
                hopper_args);
 }
 
-// `tile` is -1 to choose one. Returns the tile that ran.
-int gemm(const Queue& queue, int operands, int rows, int columns, unsigned depth_bytes, Address left,
-         i64 left_row_bytes, Address right, i64 right_row_bytes, bool right_tiled, Address out, Dtype dtype,
-         Address row_scale, bool scale_each_row, Address column_scale, bool scale_each_column, Address bias,
-         Dtype bias_dtype, Address residual, Address residual_scale, Dtype residual_scale_dtype, int tile) {
+// `tile` is -1 to choose one.
+void gemm(const Queue& queue, int operands, int rows, int columns, unsigned depth_bytes, Address left,
+          i64 left_row_bytes, Address right, i64 right_row_bytes, bool right_tiled, Address out, Dtype dtype,
+          Address row_scale, bool scale_each_row, Address column_scale, bool scale_each_column, Address bias,
+          Dtype bias_dtype, Address residual, Address residual_scale, Dtype residual_scale_dtype, int tile) {
   bool aligned = columns % 8 == 0 && (!scale_each_column || column_scale.aligned(16));
   for (const Address& address : {out, bias, residual, residual_scale}) aligned &= address.aligned(16);
   const GemmArgs args = {
@@ -61,6 +61,9 @@ int gemm(const Queue& queue, int operands, int rows, int columns, unsigned depth
       .depth_bytes = depth_bytes,
   };
   const GemmProblem problem = {Operands(operands), rows, columns, depth_bytes, aligned && !right_tiled};
+  if (tile < 0 && rows == 1 && problem.operands == Operands::i8) {
+    return queue.launch({"gemv_i8", "gemv_i8", {ceil_div(columns, kGemvColumns)}, kGemvThreads}, args);
+  }
   if (tile < 0) tile = choose_gemm_tile(problem, queue.hardware());
   if (tile < kPortableTileCount) {
     launch_portable(queue, problem, tile, args);
@@ -69,7 +72,6 @@ int gemm(const Queue& queue, int operands, int rows, int columns, unsigned depth
   } else {
     throw std::invalid_argument("tile " + std::to_string(tile) + " cannot run this GEMM on this device");
   }
-  return tile;
 }
 
 // (tile, its rows, its columns, the rows of one launch), as gemm() would choose for plain operands.

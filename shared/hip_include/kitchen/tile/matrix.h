@@ -23,6 +23,9 @@ struct Matrix {
     return {data, 256 * depth_bytes, 64, 256 * 64, rows};
   }
 
+  KITCHEN_SHARED_CODE const u8* row(unsigned r) const {
+    return data + r / 256 * group_bytes + r % 256 * row_bytes;
+  }
   KITCHEN_SHARED_CODE i64 byte_offset(unsigned byte) const {
     return i64(byte / 64) * panel_bytes + byte % 64;
   }

@@ -29,8 +29,7 @@ class MatrixSource {
     const unsigned lead = -depth_bytes % kStepBytes;
     const unsigned byte = Staging::chunk() * sizeof(Stored);
     in_first_step_ = byte >= lead;
-    base_ = matrix.data + first_row / 256 * matrix.group_bytes + first_row % 256 * matrix.row_bytes -
-            matrix.byte_offset(lead);
+    base_ = matrix.row(first_row) - matrix.byte_offset(lead);
     const int last = matrix.rows - 1 - first_row;
 #pragma unroll
     for (int pass = 0; pass < Staging::kPasses; ++pass) {
