@@ -99,6 +99,7 @@ KITCHEN_DEVICE void grow_registers() {
 #define KITCHEN_FROM_REGISTERS(element, types, modifiers, c)                                                   \
   if constexpr (E == Element::element) {                                                                       \
     KITCHEN_WGMMA(32, 64, "%32", "{%33, %34, %35, %36}, %37", types, modifiers, c, KITCHEN_LEFT_AND_RIGHT);    \
+    KITCHEN_WGMMA(48, 96, "%48", "{%49, %50, %51, %52}, %53", types, modifiers, c, KITCHEN_LEFT_AND_RIGHT);    \
     KITCHEN_WGMMA(64, 128, "%64", "{%65, %66, %67, %68}, %69", types, modifiers, c, KITCHEN_LEFT_AND_RIGHT);   \
     KITCHEN_WGMMA(128, 256, "%128", "{%129, %130, %131, %132}, %133", types, modifiers, c,                     \
                   KITCHEN_LEFT_AND_RIGHT);                                                                     \
@@ -118,7 +119,7 @@ KITCHEN_DEVICE void multiply(SumOf<E> (&sums)[Count], u64 left, u64 right, bool 
 // The same with each wave's left operand in registers, as an Mma::Left.
 template <Element E, int Count>
 KITCHEN_DEVICE void multiply(SumOf<E> (&sums)[Count], const Chunk& left, u64 right, bool accumulate) {
-  static_assert((Count == 32 || Count == 64 || Count == 128));
+  static_assert(Count == 32 || Count == 48 || Count == 64 || Count == 128);
   KITCHEN_FROM_REGISTERS(i8, "k32.s32.s8.s8", "", "+r")
   KITCHEN_FROM_REGISTERS(u8, "k32.s32.u8.u8", "", "+r")
   KITCHEN_FROM_REGISTERS(e4m3, "k32.f32.e4m3.e4m3", ", 1, 1", "+f")
