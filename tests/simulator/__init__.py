@@ -3,5 +3,6 @@
 from simulator.launches import Counts, Launch
 from simulator.machine import Machine, simulate
 from simulator.native import SimulatorError
+from simulator.report import Report, count
 
-__all__ = ["Counts", "Launch", "Machine", "SimulatorError", "simulate"]
+__all__ = ["Counts", "Launch", "Machine", "Report", "SimulatorError", "count", "simulate"]
