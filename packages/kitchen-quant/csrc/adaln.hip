@@ -16,11 +16,7 @@ struct Statistics {
 class MeanSquare {
  public:
   KITCHEN_DEVICE void add(const RowGrid& grid, const Columns& columns, const Share<kRun>& x) {
-#pragma unroll
-    for (int stripe = 0; stripe < kStripes; ++stripe) {
-      const float of_run = sum_of_squares(x[stripe]);
-      squares_ += columns[stripe] < grid.width ? of_run : 0.0f;
-    }
+    squares_ += sum_of_squares(x, columns, grid.width);
   }
 
   KITCHEN_DEVICE Statistics finish(const Thread& thread, float eps) const {
@@ -34,20 +30,29 @@ class MeanSquare {
   float squares_ = 0.0f;
 };
 
-// A thread sums the distances from its first value, so that a large mean cancels nothing.
+KITCHEN_DEVICE float sum_of(const Packed<float, kRun>& values) {
+  float sum = values[0];
+#pragma unroll
+  for (int i = 1; i < kRun; ++i) sum += values[i];
+  return sum;
+}
+
+// A thread sums the distances from the mean of its first run, so that a large mean cancels nothing.
+template <bool MayBeRagged>
 class MeanAndVariance {
  public:
   KITCHEN_DEVICE void add(const RowGrid& grid, const Columns& columns, const Share<kRun>& x) {
-    if (count_ == 0) origin_ = x[0][0];
 #pragma unroll
     for (int stripe = 0; stripe < kStripes; ++stripe) {
       const int live = lesser(greater(int(grid.true_width - columns[stripe]), 0), kRun);
+      if (stripe == 0 && count_ == 0)
+        origin_ = sum_of(x[0]) * (MayBeRagged ? fast_rcp(float(greater(live, 1))) : 1.0f / kRun);
       Packed<float, kRun> distances;
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) distances[i] = i < live ? x[stripe][i] - origin_ : 0.0f;
-#pragma unroll
-      for (float distance : distances.values) sum_ += distance;
-      squares_ += sum_of_squares(distances);
+      for (int i = 0; i < kRun; ++i) distances[i] = MayBeRagged && i >= live ? 0.0f : x[stripe][i] - origin_;
+      const float sum = settled(sum_of(distances)), squares = settled(sum_of_squares(distances));
+      sum_ += live ? sum : 0.0f;
+      squares_ += live ? squares : 0.0f;
       count_ += live;
     }
   }
@@ -69,17 +74,18 @@ class MeanAndVariance {
   int count_ = 0;
 };
 
-template <class Accumulator, bool Gated>
+template <class Accumulator, bool Gated, bool ManySteps, bool X = false>
 KITCHEN_DEVICE void normalize(const NormArgs& args) {
   const Thread thread(args.grid);
   const u8* const row = thread.start_of_row(args.x);
   Accumulator accumulator;
   Statistics statistics = {};
 
-  thread.there_and_back([&](u32 step, bool gathering, bool turning, bool storing) KITCHEN_INLINE {
+  thread.there_and_back<ManySteps>([&](u32 step, bool gathering, bool turning, bool storing) KITCHEN_INLINE {
     const Columns columns = thread.columns(step);
-    // A residual comes from memory, so it is fetched beside x.
-    const Prefetched<kRun> addends(args.addend.dtype, thread.start_of_row(args.addend), columns, storing);
+    // A residual comes from memory, so it is fetched beside x. A shift comes from the cache.
+    const Prefetched<kRun> addends(args.addend.dtype, thread.start_of_row(args.addend), columns,
+                                   (Gated || X) && storing);
     Share<kRun> x = read_share<kRun>(args.x.dtype, row, columns);
     if (gathering) accumulator.add(args.grid, columns, x);
     if (turning) statistics = accumulator.finish(thread, args.eps);
@@ -107,8 +113,17 @@ KITCHEN_DEVICE void normalize(const NormArgs& args) {
 
 }  // namespace
 
-KITCHEN_KERNEL_UP_TO(adaln, kMostRowThreads, 96, NormArgs) { normalize<MeanAndVariance, false>(args); }
-KITCHEN_KERNEL_UP_TO(rms_adaln, kMostRowThreads, 96, NormArgs) { normalize<MeanSquare, false>(args); }
-KITCHEN_KERNEL_UP_TO(rms_gated_residual, kMostRowThreads, 96, NormArgs) { normalize<MeanSquare, true>(args); }
+#define KITCHEN_NORM(name, registers, ...) \
+  KITCHEN_KERNEL_UP_TO(name, kMostRowThreads, registers, NormArgs) { normalize<__VA_ARGS__>(args); }
+
+KITCHEN_NORM(adaln, 64, MeanAndVariance<false>, false, false)
+KITCHEN_NORM(rms_adaln, 64, MeanSquare, false, false)
+KITCHEN_NORM(rms_gated_residual, 80, MeanSquare, true, false)
+KITCHEN_NORM(adaln_x, 80, MeanAndVariance<false>, false, false, true)
+KITCHEN_NORM(rms_adaln_x, 80, MeanSquare, false, false, true)
+// For rows that are ragged, or take many steps.
+KITCHEN_NORM(adaln_any, 128, MeanAndVariance<true>, false, true)
+KITCHEN_NORM(rms_adaln_any, 128, MeanSquare, false, true)
+KITCHEN_NORM(rms_gated_residual_any, 128, MeanSquare, true, true)
 
 }  // namespace kitchen

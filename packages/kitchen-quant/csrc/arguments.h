@@ -38,6 +38,7 @@ struct Int8Args {
   float* returned;  // quantizing only: the same scales, or NaN where x is not finite
   u32* largest;     // the bits of x's largest magnitude, if the scale is to be computed
   u64 seed;
+  u32 group_size;  // of the rotation to undo
 };
 
 constexpr int kSegment = 256;
@@ -65,8 +66,12 @@ struct RowOperand {
   i64 inner_bytes;
 };
 
+// The order of ACTIVATIONS in kitchen_core._ops.activation.
+enum class Activation : int { none, gelu_tanh, swiglu, situ, rms_norm };
+
 struct QuantizeRowsArgs {
   RowGrid grid;
+  Activation activation;
   u32 group_size;
   RowOperand x;
   const u8* weight;
@@ -77,16 +82,6 @@ struct QuantizeRowsArgs {
   float* scales;
   u64 seed;
   float eps;
-};
-
-struct DequantizeRowsArgs {
-  RowGrid grid;
-  u32 group_size;
-  const i8* codes;
-  const float* scales;
-  u32 scale_stride;
-  Dtype dtype;
-  u8* out;
 };
 
 // out = norm(x) * (1 + factor) + addend or, with a gate, norm(x) * factor * gate + addend.

@@ -1,4 +1,4 @@
-// Rowwise INT8 with the activation and the rotation folded in, and its inverse.
+// Rowwise INT8 with the activation and the rotation folded in.
 //
 //   z = Rot(act(x) * (1 + modulation))     scale = max |z| / 127     codes = round(z / scale)
 //
@@ -14,35 +14,58 @@ namespace {
 constexpr int kRun = kQuantizerRun;
 using Thread = RowThread<kRun>;
 
-enum class Activation { none, gelu_tanh, swiglu, situ, rms_norm };
+// What a kernel knows when it is compiled. The less it may have to do, the fewer registers it takes.
+template <Activation Kind, bool MayModulate = false>
+struct Only {
+  static constexpr bool kGeneral = false, kMayModulate = MayModulate;
+  static constexpr bool kGated = Kind == Activation::swiglu || Kind == Activation::situ;
+  static KITCHEN_DEVICE Activation activation(const QuantizeRowsArgs&) { return Kind; }
+};
 
-template <Activation Kind>
-KITCHEN_DEVICE Share<kRun> read_activated(const QuantizeRowsArgs& args, const u8* row,
+// Any activation and modulation, rows of many steps, and stochastic rounding.
+struct Anything {
+  static constexpr bool kGeneral = true, kMayModulate = true, kGated = false;
+  static KITCHEN_DEVICE Activation activation(const QuantizeRowsArgs& args) { return args.activation; }
+};
+
+// Fetches both halves before any arithmetic.
+KITCHEN_DEVICE Share<kRun> read_gated(Activation activation, const QuantizeRowsArgs& args, const u8* row,
+                                      const Columns& columns) {
+  Share<kRun> z;
+  with_float_dtype(args.x.dtype, [&](Dtype dtype) KITCHEN_INLINE {
+    const Prefetched<kRun> lefts(dtype, row, columns),
+        rights(dtype, row + args.grid.width * size_of(dtype), columns);
+#pragma unroll
+    for (int stripe = 0; stripe < kStripes; ++stripe) {
+      schedule_barrier();
+      const auto left = lefts[stripe], right = rights[stripe];
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        z[stripe][i] =
+            settled(activation == Activation::swiglu ? swiglu(left[i], right[i]) : situ(left[i], right[i]));
+      }
+    }
+  });
+  return z;
+}
+
+KITCHEN_DEVICE Share<kRun> read_activated(Activation activation, const QuantizeRowsArgs& args, const u8* row,
                                           const Columns& columns) {
   const Dtype dtype = args.x.dtype;
-  Share<kRun> z;
-  if constexpr (Kind == Activation::swiglu || Kind == Activation::situ) {
-    with_float_dtype(dtype, [&](Dtype known) KITCHEN_INLINE {
-      const Prefetched<kRun> lefts(known, row, columns),
-          rights(known, row + args.grid.width * size_of(known), columns);
+  Share<kRun> z = read_share<kRun>(dtype, row, columns);
+  if (activation == Activation::gelu_tanh) {
 #pragma unroll
-      for (int stripe = 0; stripe < kStripes; ++stripe) {
-        schedule_barrier();
-        const auto left = lefts[stripe], right = rights[stripe];
-#pragma unroll
-        for (int i = 0; i < kRun; ++i) {
-          z[stripe][i] =
-              settled(Kind == Activation::swiglu ? swiglu(left[i], right[i]) : situ(left[i], right[i]));
-        }
-      }
-    });
-  } else {
-    z = read_share<kRun>(dtype, row, columns);
-    if constexpr (Kind == Activation::gelu_tanh) {
-#pragma unroll
-      for (int i = 0; i < kStripes * kRun; ++i)
-        z[i / kRun][i % kRun] = settled(gelu_tanh(z[i / kRun][i % kRun]));
-    }
+    for (int i = 0; i < kStripes * kRun; ++i)
+      z[i / kRun][i % kRun] = settled(gelu_tanh(z[i / kRun][i % kRun]));
+  }
+  const u8* const right_half = row + args.grid.width * size_of(dtype);
+  if (activation == Activation::swiglu) {
+    combine_with(z, dtype, right_half, columns,
+                 [](float left, float right) KITCHEN_INLINE { return swiglu(left, right); });
+  }
+  if (activation == Activation::situ) {
+    combine_with(z, dtype, right_half, columns,
+                 [](float left, float right) KITCHEN_INLINE { return situ(left, right); });
   }
   return z;
 }
@@ -59,51 +82,49 @@ KITCHEN_DEVICE float largest_of(const Share<kRun>& z, float largest) {
 }
 
 // `inverse` is NaN for a row that is not finite, whose codes are 0.
-template <bool Stochastic>
 KITCHEN_DEVICE void write_codes(const QuantizeRowsArgs& args, const Thread& thread, const Columns& columns,
-                                const Share<kRun>& z, float inverse) {
+                                const Share<kRun>& z, float inverse, bool stochastic) {
   i8* const row = args.codes + u64(thread.row) * args.grid.width;
   const Noise noise(args.seed, thread.row);
   const u32 keep = inverse == inverse ? ~0u : 0u;
 #pragma unroll
   for (int stripe = 0; stripe < kStripes; ++stripe) {
     const u32 column = rotated_column(columns[stripe], args.group_size);
+    Packed<Packed<float, 4>, 4> steps;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) steps[i / 4][i % 4] = z[stripe][i] * inverse;
+    if (stochastic) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i)
+        steps[i / 4][i % 4] = clamp_code(floor(steps[i / 4][i % 4] + noise(column + i)));
+    }
     Chunk codes;
 #pragma unroll
-    for (int word = 0; word < 4; ++word) {
-      Packed<float, 4> steps;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        steps[i] = z[stripe][4 * word + i] * inverse;
-        if constexpr (Stochastic) steps[i] = clamp_code(floor(steps[i] + noise(column + 4 * word + i)));
-      }
-      codes[word] = pack_codes(steps) & keep;
-    }
+    for (int word = 0; word < 4; ++word) codes[word] = pack_codes(steps[word]) & keep;
     if (thread.owns(column)) store(row + column, codes);
   }
 }
 
-template <Activation Kind, bool Stochastic = false>
+template <class Kind>
 KITCHEN_DEVICE void quantize(const QuantizeRowsArgs& args) {
-  constexpr bool kNorm = Kind == Activation::rms_norm;
-  static KITCHEN_SHARED float partials[1 + kNorm][Thread::kMostTeams];
+  static KITCHEN_SHARED float maxima[Thread::kMostTeams], sums[Thread::kMostTeams];
+  const Activation activation = Kind::activation(args);
+  const bool normalizes = activation == Activation::rms_norm;
   const Thread thread(args.grid);
   const u8* const row = thread.start_of_row(args.x);
   float largest = 0.0f, squares = 0.0f, inverse = 0.0f;
 
-  thread.there_and_back([&](u32 step, bool gathering, bool turning, bool storing) KITCHEN_INLINE {
+  thread.there_and_back<Kind::kGeneral>([&](u32 step, bool gathering, bool turning,
+                                            bool storing) KITCHEN_INLINE {
     const Columns columns = thread.columns(step, args.group_size);
-    Share<kRun> z = read_activated<Kind>(args, row, columns);
-    if constexpr (kNorm) {
-#pragma unroll
-      for (int stripe = 0; stripe < kStripes; ++stripe) {
-        const float of_run = settled(sum_of_squares(z[stripe]));
-        squares += columns[stripe] < args.grid.width ? of_run : 0.0f;
-      }
+    Share<kRun> z = Kind::kGated ? read_gated(activation, args, row, columns)
+                                 : read_activated(activation, args, row, columns);
+    if (normalizes) {
+      squares += sum_of_squares(z, columns, args.grid.width);
       combine_with(z, args.weight_dtype, args.weight, columns,
                    [](float x, float weight) KITCHEN_INLINE { return x * weight; });
     }
-    if (!Stochastic && args.modulation) {
+    if (Kind::kMayModulate && args.modulation) {
       combine_with(z, args.modulation_dtype, args.modulation, columns,
                    [](float x, float scale) KITCHEN_INLINE { return x * (1.0f + scale); });
     }
@@ -111,57 +132,32 @@ KITCHEN_DEVICE void quantize(const QuantizeRowsArgs& args) {
 
     if (gathering) largest = largest_of(z, largest);
     if (turning) {
-      thread.post(partials[0], largest, MaxMagnitude{});
-      if constexpr (kNorm) thread.post(partials[1], squares, Sum{});
+      thread.post(maxima, largest, MaxMagnitude{});
+      if (normalizes) thread.post(sums, squares, Sum{});
       block_barrier();
-      float scale = scale_for(thread.gather(partials[0], MaxMagnitude{}));
+      float scale = scale_for(thread.gather(maxima, MaxMagnitude{}));
       inverse = 1.0f / scale;
-      if constexpr (kNorm) {
-        const float factor =
-            inverse_root_mean(thread.gather(partials[1], Sum{}), args.grid.true_width, args.eps);
-        scale = finite_or_nan(scale * factor);
+      if (normalizes) {
+        scale = finite_or_nan(scale *
+                              inverse_root_mean(thread.gather(sums, Sum{}), args.grid.true_width, args.eps));
       }
       if (thread.leads_row()) args.scales[thread.row] = scale;
     }
-    if (storing) write_codes<Stochastic>(args, thread, columns, z, inverse);
+    if (storing) write_codes(args, thread, columns, z, inverse, Kind::kGeneral && args.seed);
   });
 }
 
 }  // namespace
 
-#define KITCHEN_QUANTIZER(name, registers, ...)                                              \
-  KITCHEN_KERNEL_UP_TO(quantize_rows_##name, kMostRowThreads, registers, QuantizeRowsArgs) { \
-    quantize<__VA_ARGS__>(args);                                                             \
-  }
+#define KITCHEN_QUANTIZER(name, registers, ...) \
+  KITCHEN_KERNEL_UP_TO(name, kMostRowThreads, registers, QuantizeRowsArgs) { quantize<__VA_ARGS__>(args); }
 
-KITCHEN_QUANTIZER(none, 96, Activation::none)
-KITCHEN_QUANTIZER(stochastic, 128, Activation::none, true)
-KITCHEN_QUANTIZER(gelu_tanh, 96, Activation::gelu_tanh)
-KITCHEN_QUANTIZER(swiglu, 128, Activation::swiglu)
-KITCHEN_QUANTIZER(situ, 128, Activation::situ)
-KITCHEN_QUANTIZER(rms_norm, 128, Activation::rms_norm)
-
-// out = Rot(codes) * scale. The rotation of integers is exact.
-KITCHEN_KERNEL_UP_TO(dequantize_rows, kMostRowThreads, 96, DequantizeRowsArgs) {
-  const Thread thread(args.grid);
-  const u64 start = u64(thread.row) * args.grid.width;
-  const float scale = args.scales[thread.row * args.scale_stride];
-  const Columns columns = thread.columns(block_y(), args.group_size);
-  Share<kRun> z;
-#pragma unroll
-  for (int stripe = 0; stripe < kStripes; ++stripe) {
-    const auto codes = load<Chunk>(args.codes + start + columns.read[stripe]);
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) z[stripe][i] = unpack_code(codes[i / 4], i % 4);
-  }
-  rotate(z, args.group_size);
-#pragma unroll
-  for (int stripe = 0; stripe < kStripes; ++stripe) {
-#pragma unroll
-    for (float& value : z[stripe].values) value *= scale;
-    const u32 column = rotated_column(columns[stripe], args.group_size);
-    if (thread.owns(column)) store_floats(args.dtype, args.out, start + column, z[stripe]);
-  }
-}
+KITCHEN_QUANTIZER(quantize_plain, 80, Only<Activation::none>)
+KITCHEN_QUANTIZER(quantize_modulated, 96, Only<Activation::none, true>)
+KITCHEN_QUANTIZER(quantize_gelu_tanh, 80, Only<Activation::gelu_tanh>)
+KITCHEN_QUANTIZER(quantize_swiglu, 96, Only<Activation::swiglu>)
+KITCHEN_QUANTIZER(quantize_situ, 128, Only<Activation::situ>)
+KITCHEN_QUANTIZER(quantize_rms_norm, 96, Only<Activation::rms_norm, true>)
+KITCHEN_QUANTIZER(quantize_any, 128, Anything)
 
 }  // namespace kitchen

@@ -1,6 +1,7 @@
-// Elementwise INT8: tensorwise quantization, and out = q * scale.
+// Elementwise INT8: tensorwise quantization, and out = q * scale and out = Rot(q) * scale.
 #include "codes.h"
 #include "flat.h"
+#include "rotation.h"
 
 namespace kitchen {
 
@@ -73,6 +74,24 @@ KITCHEN_KERNEL(dequantize_int8, kFlatThreads, 8, Int8Args) {
       values[i / 4][i % 4] = unpack_code(codes[i / 4], i % 4) * scale;
     share.write(args.dtype, args.out, values);
   });
+}
+
+// All of the tensor lies in runs. The rotation of integers is exact, so its order does not matter.
+KITCHEN_KERNEL(dequantize_convrot, kFlatThreads, 6, Int8Args) {
+  const i64 wave = first_thread_of_wave(args.grid);
+  if (wave >= args.grid.runs) return;
+  const FlatRun share(wave, args.grid.runs);
+  const auto codes = share.read_bytes(args.x);
+  const float scale = args.scales.data[scale_index(args.scales, share.first)];
+  Packed<float, kFlatRun> values;
+#pragma unroll
+  for (int i = 0; i < kFlatRun; ++i) values[i] = unpack_code(codes[i / 4], i % 4);
+  values = args.group_size == 4 ? rotated_run<4>(values) : rotated_run<16>(values);
+  if (args.group_size >= 64) reflect_across_lanes<1>(values);
+  if (args.group_size == 256) reflect_across_lanes<4>(values);
+#pragma unroll
+  for (float& value : values.values) value *= scale;
+  share.write(args.dtype, args.out, bit_cast<FlatRun::Floats>(values), (args.group_size - 1) / kFlatRun);
 }
 
 }  // namespace kitchen

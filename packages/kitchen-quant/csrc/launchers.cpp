@@ -13,7 +13,7 @@ template <class Arguments>
 void launch_flat(const Queue& queue, const char* image, const std::string& kernel, i64 elements,
                  bool as_vectors, Arguments args) {
   const i64 runs = as_vectors ? elements / kFlatRun : 0;
-  const i64 threads = elements - runs * (kFlatRun - 1);
+  const i64 threads = round_up<i64>(runs, kWaveSize) + elements - runs * kFlatRun;
   for (i64 first = 0; first < threads; first += kFlatThreadsPerLaunch) {
     args.grid = {elements, runs, first};
     const i64 blocks = ceil_div<i64>(lesser(threads - first, kFlatThreadsPerLaunch), kFlatThreads);
@@ -42,10 +42,13 @@ void quantize_tensor(const Queue& queue, i64 elements, Address x, Dtype dtype, A
               args);
 }
 
-void dequantize_int8(const Queue& queue, i64 elements, Address q, Address out, Dtype dtype, Address scales,
-                     i64 repeats, i64 count) {
-  const Int8Args args = {{}, q, out, dtype, {scales, repeats, count}};
-  launch_flat(queue, "int8", "dequantize_int8", elements, moves_as_vectors(q, out, args.scales), args);
+// With a rotation, q is aligned and its rows are whole runs.
+void dequantize_int8(const Queue& queue, i64 elements, Address q, Address out, Dtype dtype, u32 group_size,
+                     Address scales, i64 repeats, i64 count) {
+  const Int8Args args = {
+      .x = q, .out = out, .dtype = dtype, .scales = {scales, repeats, count}, .group_size = group_size};
+  launch_flat(queue, "int8", group_size > 1 ? "dequantize_convrot" : "dequantize_int8", elements,
+              moves_as_vectors(q, out, args.scales), args);
 }
 
 // kitchen_quant._plan.Plan, and kitchen_quant._operands.Layout.
@@ -58,38 +61,50 @@ RowGrid grid_of(const Plan& plan) {
   return {rows, width, true_width, teams_per_row, rows_per_block, steps, ceil_div(1u << 16, teams_per_row)};
 }
 
-Launch launch_of(const char* image, std::string kernel, const Plan& plan) {
-  const RowGrid grid = grid_of(plan);
-  return {image, std::move(kernel), {ceil_div(grid.rows, grid.rows_per_block)}, int(plan.back())};
+template <class Arguments>
+void launch_rows(const Queue& queue, const char* image, const std::string& kernel, const Plan& plan,
+                 const Arguments& args) {
+  queue.launch({image, kernel, {ceil_div(args.grid.rows, args.grid.rows_per_block)}, int(plan.back())}, args);
 }
 
 RowOperand operand_of(Address data, const Layout& layout) {
   return {data, Dtype(layout[0]), u32(layout[1]), layout[2], layout[3]};
 }
 
-void quantize_rows(const Queue& queue, const Plan& plan, const std::string& activation, u32 group_size,
-                   u64 seed, Address x, const Layout& layout, Address weight, Dtype weight_dtype, float eps,
-                   Address modulation, Dtype modulation_dtype, Address codes, Address scales) {
-  queue.launch(launch_of("convrot", "quantize_rows_" + (seed ? "stochastic" : activation), plan),
-               QuantizeRowsArgs{grid_of(plan), group_size, operand_of(x, layout), weight, modulation,
-                                weight_dtype, modulation_dtype, codes, scales, seed, eps});
+const char* quantizer_for(const QuantizeRowsArgs& args) {
+  if (args.grid.steps > 1 || args.seed) return "quantize_any";
+  if (args.activation == Activation::rms_norm) return "quantize_rms_norm";
+  if (args.modulation) return args.activation == Activation::none ? "quantize_modulated" : "quantize_any";
+  constexpr const char* kKernels[] = {"quantize_plain", "quantize_gelu_tanh", "quantize_swiglu",
+                                      "quantize_situ"};
+  return kKernels[int(args.activation)];
 }
 
-void dequantize_rows(const Queue& queue, const Plan& plan, u32 group_size, Address codes, Address scales,
-                     bool scale_each_row, Address out, Dtype dtype) {
-  const DequantizeRowsArgs args = {grid_of(plan), group_size, codes, scales, scale_each_row, dtype, out};
-  Launch launch = launch_of("convrot", "dequantize_rows", plan);
-  launch.grid.y = args.grid.steps;
-  queue.launch(launch, args);
+void quantize_rows(const Queue& queue, const Plan& plan, int activation, u32 group_size, u64 seed, Address x,
+                   const Layout& layout, Address weight, Dtype weight_dtype, float eps, Address modulation,
+                   Dtype modulation_dtype, Address codes, Address scales) {
+  const QuantizeRowsArgs args = {grid_of(plan), Activation(activation),
+                                 group_size,    operand_of(x, layout),
+                                 weight,        modulation,
+                                 weight_dtype,  modulation_dtype,
+                                 codes,         scales,
+                                 seed,          eps};
+  launch_rows(queue, "convrot", quantizer_for(args), plan, args);
 }
 
-// `kernel` is one of adaln.hip's.
-void normalize_rows(const Queue& queue, const Plan& plan, const std::string& kernel, float eps, Address out,
+// `op` names a kernel of adaln.hip.
+void normalize_rows(const Queue& queue, const Plan& plan, const std::string& op, float eps, Address out,
                     Address x, const Layout& x_layout, Address factor, const Layout& factor_layout,
                     Address gate, const Layout& gate_layout, Address addend, const Layout& addend_layout) {
-  queue.launch(launch_of("adaln", kernel, plan),
-               NormArgs{grid_of(plan), eps, operand_of(x, x_layout), operand_of(factor, factor_layout),
-                        operand_of(gate, gate_layout), operand_of(addend, addend_layout), out});
+  const NormArgs args = {grid_of(plan),
+                         eps,
+                         operand_of(x, x_layout),
+                         operand_of(factor, factor_layout),
+                         operand_of(gate, gate_layout),
+                         operand_of(addend, addend_layout),
+                         out};
+  const bool ordinary = args.grid.steps == 1 && args.grid.width == args.grid.true_width;
+  launch_rows(queue, "adaln", ordinary ? op : op + "_any", plan, args);
 }
 
 }  // namespace
@@ -102,6 +117,5 @@ PYBIND11_MODULE(_launchers, module) {
   bind_launcher(module, "quantize_tensor", quantize_tensor);
   bind_launcher(module, "dequantize_int8", dequantize_int8);
   bind_launcher(module, "quantize_rows", quantize_rows);
-  bind_launcher(module, "dequantize_rows", dequantize_rows);
   bind_launcher(module, "normalize_rows", normalize_rows);
 }

@@ -10,8 +10,6 @@
 
 namespace kitchen {
 
-namespace detail {
-
 // Leaves y[3 - p] where x[p] was.
 KITCHEN_DEVICE void reflect(float& a, float& b, float& c, float& d) {
   const float sum = (a + b) + (c + d);
@@ -21,39 +19,47 @@ KITCHEN_DEVICE void reflect(float& a, float& b, float& c, float& d) {
   d = fma(sum, 0.5f, -d);
 }
 
+// The stages that lie within a run, with the results in their places.
 template <int GroupSize>
-KITCHEN_DEVICE void rotate_runs(Share<kQuantizerRun>& share) {
+KITCHEN_DEVICE Packed<float, 16> rotated_run(Packed<float, 16> x) {
 #pragma unroll
-  for (int stripe = 0; stripe < kStripes; ++stripe) {
-    auto x = share[stripe];
+  for (int i = 0; i < 16; i += 4) reflect(x[i], x[i + 1], x[i + 2], x[i + 3]);
+  if constexpr (GroupSize == 16) {
 #pragma unroll
-    for (int i = 0; i < 16; i += 4) reflect(x[i], x[i + 1], x[i + 2], x[i + 3]);
-    if constexpr (GroupSize == 16) {
+    for (int i = 0; i < 4; ++i) reflect(x[i], x[i + 4], x[i + 8], x[i + 12]);
+  }
+  Packed<float, 16> y;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) reflect(x[i], x[i + 4], x[i + 8], x[i + 12]);
-    }
+  for (int i = 0; i < 16; ++i) y[i] = x[i ^ (GroupSize - 1)];
+  return y;
+}
+
+// reflect() on the values of four lanes that are `Stride` apart.
+template <int Stride>
+KITCHEN_DEVICE void reflect_across_lanes(Packed<float, 16>& run) {
 #pragma unroll
-    for (int i = 0; i < 16; ++i) share[stripe][i] = x[i ^ (GroupSize - 1)];
+  for (float& x : run.values) {
+    const float pair = x + shuffle_xor<Stride>(x);
+    x = fma(pair + shuffle_xor<2 * Stride>(pair), 0.5f, -x);
   }
 }
 
-}  // namespace detail
-
 // Afterwards the run that was read from `column` belongs at rotated_column(column).
 KITCHEN_DEVICE void rotate(Share<kQuantizerRun>& share, u32 group_size) {
-  // Two tests that the compiler cannot join: across an if-else, RDNA's keeps both the old values and the new.
-  if (uniform(opaque(group_size)) == 4) detail::rotate_runs<4>(share);
+  // Two tests that the compiler cannot join: across an if-else, RDNA's keeps the old values beside the new.
+  if (uniform(opaque(group_size)) == 4) {
+#pragma unroll
+    for (auto& run : share.values) run = rotated_run<4>(run);
+  }
   if (group_size < 16) return;
-  detail::rotate_runs<16>(share);
+#pragma unroll
+  for (auto& run : share.values) run = rotated_run<16>(run);
   if (group_size == 16) return;
 #pragma unroll
-  for (int stripe = 0; stripe < kStripes; ++stripe) {
-#pragma unroll
-    for (float& x : share[stripe].values) x = fma(reduce_lanes<4>(x, Sum{}), 0.5f, -x);
-  }
+  for (auto& run : share.values) reflect_across_lanes<1>(run);
   if (group_size == 64) return;
 #pragma unroll
-  for (int i = 0; i < kQuantizerRun; ++i) detail::reflect(share[0][i], share[1][i], share[2][i], share[3][i]);
+  for (int i = 0; i < kQuantizerRun; ++i) reflect(share[0][i], share[1][i], share[2][i], share[3][i]);
 }
 
 KITCHEN_DEVICE u32 rotated_column(u32 column, u32 group_size) {

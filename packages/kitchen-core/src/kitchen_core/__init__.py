@@ -15,6 +15,8 @@ from kitchen_core._errors import (
 from kitchen_core._explain import Explanation, Step, explain
 from kitchen_core._ops.activation import quantize_int8_activation
 from kitchen_core._ops.adaln import adaln, rms_adaln, rms_gated_residual
+from kitchen_core._ops.attention_availability import int8_attention_is_available, sol_attn_is_available
+from kitchen_core._ops.attention_plan import sol_attn_plan
 from kitchen_core._ops.conv3d import fp16_conv3d
 from kitchen_core._ops.convrot import (
     dequantize_int8_convrot_weight,
@@ -29,6 +31,12 @@ from kitchen_core._ops.int8 import (
     dequantize_int8_simple_dtype,
     quantize_int8_rowwise,
     quantize_int8_tensorwise,
+)
+from kitchen_core._ops.int8_attention import (
+    PrequantizedInt8Attention,
+    int8_attention,
+    int8_attention_from_prequantized,
+    prequantize_int8_attention,
 )
 from kitchen_core._ops.int8_linear import int8_linear, int8_linear_modulated, int8_linear_rms_modulated
 from kitchen_core._ops.key_order import sol_key_order
@@ -54,6 +62,7 @@ from kitchen_core._ops.rope_api import (
 )
 from kitchen_core._ops.scaled_mm import scaled_mm_fp8, scaled_mm_v2
 from kitchen_core._ops.sol_attn import sol_attn
+from kitchen_core._ops.sol_chunked import sol_attn_chunked
 from kitchen_core._selection import (
     disable_backend,
     enable_backend,
@@ -70,6 +79,7 @@ __all__ = [
     "Explanation",
     "FallbackWarning",
     "NoCapableBackendError",
+    "PrequantizedInt8Attention",
     "Step",
     "adaln",
     "apply_rope",
@@ -92,11 +102,15 @@ __all__ = [
     "fp16_linear",
     "group_norm_silu_pad3d",
     "group_norm_stats3d",
+    "int8_attention",
+    "int8_attention_from_prequantized",
+    "int8_attention_is_available",
     "int8_linear",
     "int8_linear_modulated",
     "int8_linear_rms_modulated",
     "list_backends",
     "mm_int8",
+    "prequantize_int8_attention",
     "quantize_and_rotate_rowwise",
     "quantize_int8_activation",
     "quantize_int8_convrot_weight",
@@ -119,6 +133,9 @@ __all__ = [
     "scaled_mm_v2",
     "set_backend_priority",
     "sol_attn",
+    "sol_attn_chunked",
+    "sol_attn_is_available",
+    "sol_attn_plan",
     "sol_key_order",
     "stochastic_rounding_fp8",
     "use_backend",

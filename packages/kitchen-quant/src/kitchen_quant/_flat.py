@@ -1,4 +1,4 @@
-"""Runs the elementwise kernels: FP8 conversion, tensorwise INT8 and its inverse."""
+"""Runs the elementwise kernels: FP8 conversion, tensorwise INT8, and the INT8 dequantizers."""
 
 import math
 
@@ -7,7 +7,10 @@ from torch import Tensor
 
 from kitchen_core._ops.codes import SCALE_FLOOR
 from kitchen_core._plugin import DTYPE_CODES, Gpu
+from kitchen_quant._operands import dense, trim, widened
 
+# kFlatRun in csrc/arguments.h.
+_RUN = 16
 _FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 
@@ -57,4 +60,12 @@ def quantize_tensorwise(
 
 
 def dequantize_int8(gpu: Gpu, out: Tensor, q: Tensor, scale: Tensor, code: int) -> None:
-    gpu.launch("dequantize_int8", q.numel(), q.contiguous(), out, code, *_flat_scales(scale, q))
+    gpu.launch("dequantize_int8", q.numel(), q.contiguous(), out, code, 1, *_flat_scales(scale, q))
+
+
+def dequantize_convrot(gpu: Gpu, out: Tensor, q: Tensor, scale: Tensor, group_size: int, code: int) -> None:
+    width = q.shape[-1] + -q.shape[-1] % _RUN
+    q, written = dense(q, width), widened(out, width)
+    scale = scale.to(torch.float32).contiguous()
+    gpu.launch("dequantize_int8", q.numel(), q, written, code, group_size, scale, width, scale.numel())
+    trim(out, written)

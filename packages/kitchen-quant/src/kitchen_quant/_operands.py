@@ -50,6 +50,16 @@ def dense(tensor: Tensor, width: int) -> Tensor:
     return padded(tensor, width)
 
 
+def widened(out: Tensor, width: int) -> Tensor:
+    """Where a kernel writes rows of `width` elements. `trim` then completes `out`."""
+    return out if out.shape[-1] == width else out.new_empty(*out.shape[:-1], width)
+
+
+def trim(out: Tensor, written: Tensor) -> None:
+    if written is not out:
+        out.copy_(written[..., : out.shape[-1]])
+
+
 def rows_of(tensor: Tensor, full: Sequence[int], width: int) -> tuple[Tensor, Layout]:
     """The tensor broadcast to `full` and padded to `width`, as a kernel's operand."""
     layout = _layout(tensor.dtype, tensor.shape, tensor.stride(), full, width)

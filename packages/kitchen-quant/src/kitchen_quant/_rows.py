@@ -1,36 +1,27 @@
-"""Runs the row kernels: the rowwise and ConvRot quantizers, their inverse, and the norms."""
+"""Runs the row kernels: the rowwise and ConvRot quantizers, and the norms."""
 
-import torch
 from torch import Tensor
 
-from kitchen_core._ops.activation import GATED
+from kitchen_core._ops.activation import ACTIVATIONS, GATED
 from kitchen_core._ops.codes import SCALE_FLOOR
 from kitchen_core._plugin import DTYPE_CODES, Gpu
 from kitchen_quant import _plan
-from kitchen_quant._operands import dense, padded, rows_of
-from kitchen_quant._plan import MOST_ROWS, MOST_WIDTH, NORM_RUN, QUANTIZER_RUN, SEGMENT, Plan
+from kitchen_quant._operands import dense, padded, rows_of, trim, widened
+from kitchen_quant._plan import MOST_ROWS, MOST_WIDTH, NORM_RUN, QUANTIZER_RUN, Plan
 
 _NO_OPERAND = None, (0, 0, 0, 0)
 
 
-def declines(x: Tensor, group_size: int = 1) -> str | None:
-    if group_size > SEGMENT:
-        return f"the kernel rotates groups of up to {SEGMENT}, not {group_size}"
+def too_large(_gpu: Gpu, x: Tensor, *_: object) -> str | None:
     if x.numel() > MOST_WIDTH and (x.shape[-1] > MOST_WIDTH or x.numel() // x.shape[-1] > MOST_ROWS):
         return f"the kernel takes up to {MOST_ROWS} rows of up to {MOST_WIDTH} elements"
     return None
 
 
 def _planned(gpu: Gpu, out: Tensor, run: int) -> tuple[Plan, Tensor]:
-    """The plan, and where the kernel writes: `out`, unless its rows end inside a run."""
     width = out.shape[-1]
     plan = _plan.plan_rows(out.numel() // width, width, run, gpu.device.multiprocessors)
-    return plan, out if plan.width == width else out.new_empty(*out.shape[:-1], plan.width)
-
-
-def _trim(out: Tensor, written: Tensor) -> None:
-    if written is not out:
-        out.copy_(written[..., : out.shape[-1]])
+    return plan, widened(out, plan.width)
 
 
 def _vector(vector: Tensor | None, width: int) -> tuple[Tensor | None, int]:
@@ -63,10 +54,10 @@ def quantize_activation(
         x = padded(x.unflatten(-1, (2, -1)), width).flatten(-2)
     x, layout = rows_of(x, x.shape, 2 * width if gated else width)
     gpu.launch(
-        "quantize_rows", plan, input_act, group_size, seed, x, layout,
+        "quantize_rows", plan, ACTIVATIONS.index(input_act), group_size, seed, x, layout,
         *_vector(weight, width), eps, *_vector(modulation_scale, width), written, scales,
     )  # fmt: skip
-    _trim(codes, written)
+    trim(codes, written)
 
 
 def quantize_rowwise(gpu: Gpu, outputs: tuple[Tensor, Tensor], x: Tensor, seed: int) -> None:
@@ -75,15 +66,6 @@ def quantize_rowwise(gpu: Gpu, outputs: tuple[Tensor, Tensor], x: Tensor, seed: 
 
 def quantize_convrot(gpu: Gpu, outputs: tuple[Tensor, Tensor], x: Tensor, group_size: int, seed: int) -> None:
     quantize_activation(gpu, outputs, x, "none", None, 0.0, None, group_size, seed)
-
-
-def dequantize_convrot(gpu: Gpu, out: Tensor, q: Tensor, scale: Tensor, group_size: int, code: int) -> None:
-    plan, written = _planned(gpu, out, QUANTIZER_RUN)
-    scale = scale.to(torch.float32).contiguous()
-    gpu.launch(
-        "dequantize_rows", plan, group_size, dense(q, plan.width), scale, scale.numel() > 1, written, code
-    )
-    _trim(out, written)
 
 
 def _normalize(
@@ -102,7 +84,7 @@ def _normalize(
         "normalize_rows", plan, kernel, eps, written, *rows_of(x, full, width), *rows_of(factor, full, width),
         *(_NO_OPERAND if gate is None else rows_of(gate, full, width)), *rows_of(addend, full, width),
     )  # fmt: skip
-    _trim(out, written)
+    trim(out, written)
 
 
 def adaln(gpu: Gpu, out: Tensor, x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> None:

@@ -10,6 +10,7 @@ from kitchen_core import _checks
 from kitchen_core._checks import FLOATS
 from kitchen_core._op import Op, Sample
 from kitchen_core._ops import codes
+from kitchen_core._replay import replayed
 
 ACTIVATIONS = ("none", "gelu_tanh", "swiglu", "situ", "rms_norm")
 GATED = ("swiglu", "situ")
@@ -103,6 +104,7 @@ def _samples(generator: torch.Generator) -> Iterator[Sample]:
     weight, modulation = torch.randn(2, 512, generator=generator)
     yield Sample("none", (x, "none", None, 0.0, None, 256), 1e-6)
     yield Sample("rms_norm", (x, "rms_norm", weight, 1e-6, modulation, 64), 1e-5)
+    yield Sample("modulated", (x, "none", None, 0.0, modulation, 16), 1e-6)
     for input_act in ("gelu_tanh", *GATED):
         yield Sample(input_act, (x, input_act, None, 0.0, None, 256), 5e-3)
 
@@ -131,4 +133,6 @@ def quantize_int8_activation(
     Returns int8 codes (..., K) and fp32 scales (..., 1). A `group_size` of 1 means no rotation.
     """
     input_act = "none" if input_act is None else input_act
-    return QUANTIZE_ACTIVATION(x, input_act, input_act_weight, input_act_eps, modulation_scale, group_size)
+    return replayed(
+        QUANTIZE_ACTIVATION, x, input_act, input_act_weight, input_act_eps, modulation_scale, group_size
+    )

@@ -10,6 +10,7 @@ from kitchen_core._checks import FLOATS
 from kitchen_core._op import Op, Sample
 from kitchen_core._ops.broadcast import check_broadcasts, in_slabs
 from kitchen_core._ops.codes import check_rows, finite_or_nan
+from kitchen_core._replay import replayed
 
 
 def _check_adaln(name: str, x: Tensor, scale: Tensor, shift: Tensor, eps: float) -> None:
@@ -63,6 +64,7 @@ def _adaln_samples(generator: torch.Generator) -> Iterator[Sample]:
     x = torch.randn(2, 2, 320, generator=generator).bfloat16()
     scale, shift = torch.randn(2, 2, 1, 320, generator=generator).bfloat16()
     yield Sample("by batch", (x, scale, shift, 1e-6), 1e-3)
+    yield Sample("ragged", (x[..., 1:], scale[..., 1:], shift[..., 1:], 1e-6), 1e-3)
 
 
 def _gated_residual_samples(generator: torch.Generator) -> Iterator[Sample]:
@@ -89,12 +91,12 @@ RMS_GATED_RESIDUAL = Op(
 
 def adaln(x: Tensor, scale: Tensor, shift: Tensor, eps: float = 1e-6) -> Tensor:
     """layer_norm(x) * (1 + scale) + shift, in fp32, rounded once to x's dtype. Both broadcast to x."""
-    return ADALN(x, scale, shift, eps)
+    return replayed(ADALN, x, scale, shift, eps)
 
 
 def rms_adaln(x: Tensor, scale: Tensor, shift: Tensor, eps: float = 1e-6) -> Tensor:
     """rms_norm(x) * (1 + scale) + shift, in fp32, rounded once to x's dtype. Both broadcast to x."""
-    return RMS_ADALN(x, scale, shift, eps)
+    return replayed(RMS_ADALN, x, scale, shift, eps)
 
 
 def rms_gated_residual(
@@ -104,4 +106,4 @@ def rms_gated_residual(
 
     The other tensors broadcast to `activation`, and `residual` has its dtype.
     """
-    return RMS_GATED_RESIDUAL(activation, norm_weight, residual, gate, eps)
+    return replayed(RMS_GATED_RESIDUAL, activation, norm_weight, residual, gate, eps)

@@ -9,6 +9,7 @@ from kitchen_core import _checks
 from kitchen_core._checks import FLOATS
 from kitchen_core._op import Op, Sample
 from kitchen_core._ops import codes
+from kitchen_core._replay import replayed
 
 
 def _check_quantize(name: str, x: Tensor, group_size: int, _seed: int) -> None:
@@ -82,7 +83,10 @@ def quantize_int8_convrot_weight(
 ) -> tuple[Tensor, Tensor]:
     """`quantize_int8_rowwise` of the weight, after each group of its columns is rotated in fp32."""
     seed = codes.seed_of("quantize_int8_convrot_weight", stochastic_rounding)
-    return QUANTIZE_CONVROT(weight, group_size, seed)
+    # A seed seldom comes twice, so its call is not worth remembering.
+    if seed:
+        return QUANTIZE_CONVROT(weight, group_size, seed)
+    return replayed(QUANTIZE_CONVROT, weight, group_size, 0)
 
 
 def quantize_and_rotate_rowwise(
@@ -110,4 +114,4 @@ def dequantize_int8_convrot_weight_dtype(
     q: Tensor, scale: Tensor, group_size: int, output_dtype_code: int
 ) -> Tensor:
     """`dequantize_int8_convrot_weight`, rounded once to fp32 (code 0), fp16 (1) or bf16 (2)."""
-    return DEQUANTIZE_CONVROT(q, scale, group_size, output_dtype_code)
+    return replayed(DEQUANTIZE_CONVROT, q, scale, group_size, output_dtype_code)

@@ -10,6 +10,7 @@ from kitchen_core import _checks
 from kitchen_core._checks import FLOAT8S, FLOATS
 from kitchen_core._op import Op, Sample
 from kitchen_core._ops.chunks import flat_chunks
+from kitchen_core._replay import replayed
 
 
 def _check_scale(name: str, scale: Tensor, x: Tensor) -> None:
@@ -116,14 +117,14 @@ def quantize_per_tensor_fp8(
     x: Tensor, scale: Tensor, output_type: torch.dtype = torch.float8_e4m3fn
 ) -> Tensor:
     """x / scale, divided in fp32, saturated and rounded once to FP8. A scale of zero gives zeros."""
-    return QUANTIZE_FP8(x, scale, output_type)
+    return replayed(QUANTIZE_FP8, x, scale, output_type)
 
 
 def dequantize_per_tensor_fp8(x: Tensor, scale: Tensor, output_type: torch.dtype = torch.bfloat16) -> Tensor:
     """x * scale, multiplied in fp32 and rounded once to `output_type`."""
-    return DEQUANTIZE_FP8(x, scale, output_type)
+    return replayed(DEQUANTIZE_FP8, x, scale, output_type)
 
 
 def stochastic_rounding_fp8(x: Tensor, rng: Tensor, output_type: torch.dtype = torch.float8_e4m3fn) -> Tensor:
     """Round x to fp16, add rng / 256 of an FP8 step to its magnitude, and truncate. `rng` is left alone."""
-    return STOCHASTIC_ROUNDING_FP8(x, rng, output_type)
+    return replayed(STOCHASTIC_ROUNDING_FP8, x, rng, output_type)

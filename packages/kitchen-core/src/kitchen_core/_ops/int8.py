@@ -12,6 +12,7 @@ from kitchen_core._op import Op, Sample
 from kitchen_core._ops import codes
 from kitchen_core._ops.broadcast import check_broadcasts, in_slabs
 from kitchen_core._ops.chunks import flat_chunks
+from kitchen_core._replay import replayed
 
 # Tensorwise noise takes its coordinates from the flat index, as if rows were this long.
 _NOISE_ROW = 1 << 20
@@ -125,7 +126,9 @@ def quantize_int8_rowwise(x: Tensor, stochastic_rounding: int | None = 0) -> tup
 
     A positive `stochastic_rounding` is a seed. A row that holds a NaN or infinity gets a NaN scale.
     """
-    return QUANTIZE_ROWWISE(x, codes.seed_of("quantize_int8_rowwise", stochastic_rounding))
+    seed = codes.seed_of("quantize_int8_rowwise", stochastic_rounding)
+    # A seed seldom comes twice, so its call is not worth remembering.
+    return QUANTIZE_ROWWISE(x, seed) if seed else replayed(QUANTIZE_ROWWISE, x, 0)
 
 
 def quantize_int8_tensorwise(
@@ -155,4 +158,4 @@ def dequantize_int8_simple(q: Tensor, scale: Tensor) -> Tensor:
 
 def dequantize_int8_simple_dtype(q: Tensor, scale: Tensor, output_dtype_code: int) -> Tensor:
     """q * scale in fp32, rounded once to fp32 (code 0), fp16 (1) or bf16 (2). `scale` broadcasts to q."""
-    return DEQUANTIZE_SIMPLE(q, scale, output_dtype_code)
+    return replayed(DEQUANTIZE_SIMPLE, q, scale, output_dtype_code)
