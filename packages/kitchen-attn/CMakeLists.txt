@@ -7,4 +7,6 @@ include(Kitchen)
 
 kitchen_add_wheel(kitchen_attn
   LAUNCHERS csrc/launchers.cpp
-  KERNELS csrc/rope.hip)
+  KERNELS csrc/attention.hip csrc/attention_prepare.hip csrc/rope.hip csrc/sol_pool.hip csrc/sol_route.hip
+          csrc/sol_tokens.hip
+  HOPPER_KERNELS csrc/attention_hopper.hip)

@@ -1,7 +1,11 @@
 #include "kitchen/host/bindings.h"
 #include "rope_launch.h"
+#include "sol_launch.h"
 
 PYBIND11_MODULE(_launchers, module) {
   kitchen::bind_context(module);
+  kitchen::bind_launcher(module, "prepare", kitchen::attention::prepare);
+  kitchen::bind_launcher(module, "attend_densely", kitchen::attention::attend_densely);
+  kitchen::bind_launcher(module, "attend_sparsely", kitchen::attention::attend_sparsely);
   kitchen::bind_launcher(module, "rope", kitchen::rope::launch);
 }

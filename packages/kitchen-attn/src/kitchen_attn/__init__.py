@@ -1,6 +1,7 @@
 """Kitchen's kernels: Sol-Attn, dense INT8 attention and RoPE."""
 
 from kitchen_core import (
+    PrequantizedInt8Attention,
     apply_rope,
     apply_rope1,
     apply_rope1_,
@@ -9,6 +10,10 @@ from kitchen_core import (
     apply_rope_split_half1,
     apply_rope_split_half1_,
     apply_rope_split_half_,
+    int8_attention,
+    int8_attention_from_prequantized,
+    int8_attention_is_available,
+    prequantize_int8_attention,
     rms_rope,
     rms_rope1,
     rms_rope1_,
@@ -18,10 +23,14 @@ from kitchen_core import (
     rms_rope_split_half1_,
     rms_rope_split_half_,
     sol_attn,
+    sol_attn_chunked,
+    sol_attn_is_available,
+    sol_attn_plan,
     sol_key_order,
 )
 
 __all__ = [
+    "PrequantizedInt8Attention",
     "apply_rope",
     "apply_rope1",
     "apply_rope1_",
@@ -30,6 +39,10 @@ __all__ = [
     "apply_rope_split_half1",
     "apply_rope_split_half1_",
     "apply_rope_split_half_",
+    "int8_attention",
+    "int8_attention_from_prequantized",
+    "int8_attention_is_available",
+    "prequantize_int8_attention",
     "rms_rope",
     "rms_rope1",
     "rms_rope1_",
@@ -39,5 +52,8 @@ __all__ = [
     "rms_rope_split_half1_",
     "rms_rope_split_half_",
     "sol_attn",
+    "sol_attn_chunked",
+    "sol_attn_is_available",
+    "sol_attn_plan",
     "sol_key_order",
 ]

@@ -99,7 +99,7 @@ def _share_a_launch(q: Tensor, k: Tensor, freqs_cis: Tensor) -> bool:
     return differing == [_head_axis(shape, freqs_cis)] and 0 not in freqs_cis.stride()
 
 
-def _run_pair(
+def run_pair(
     gpu: Gpu,
     outputs: tuple[Tensor, Tensor] | None,
     q: Tensor,
@@ -135,7 +135,7 @@ def _run_one(
 
 
 ROPE_KERNELS = [
-    Kernel("rope", "rope", _run_pair),
-    Kernel("rope_", "rope", _run_pair),
+    Kernel("rope", "rope", run_pair),
+    Kernel("rope_", "rope", run_pair),
     Kernel("rope1", "rope", _run_one),
 ]

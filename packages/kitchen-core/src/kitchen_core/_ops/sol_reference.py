@@ -31,6 +31,10 @@ class Options(NamedTuple):
     token_aug: int
     q_offset: int
 
+    def band(self, ordered: bool) -> tuple[int, int]:
+        """The least and the greatest j - i of the blocks that are exact for being near."""
+        return (0, 0) if ordered else (self.q_offset // BLOCK - 1, -(-self.q_offset // BLOCK) + 1)
+
     def top_count(self, key_blocks: int) -> int:
         """How many blocks top-k routing keeps."""
         ranked = key_blocks - (min(self.sinks[1], key_blocks) - min(self.sinks[0], key_blocks))
@@ -54,7 +58,7 @@ def softmax_average(*terms: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     return weighted / total.masked_fill(total == 0, 1), (top + total.log2())[..., 0]
 
 
-def _live_rows(rows: int, block_len: Tensor | None, device: torch.device) -> Tensor:
+def live_rows(rows: int, block_len: Tensor | None, device: torch.device) -> Tensor:
     index = torch.arange(-(-rows // BLOCK) * BLOCK, device=device).view(-1, BLOCK)
     live = index < rows
     return live if block_len is None else live & (index % BLOCK < block_len.clamp_min(1)[:, None])
@@ -71,8 +75,8 @@ class _Heads:
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, options: Options, ordered: bool):
         self.options, self.ordered = options, ordered
-        live_q = _live_rows(q.shape[1], options.block_len, q.device)
-        live = _live_rows(k.shape[1], options.block_len, q.device)
+        live_q = live_rows(q.shape[1], options.block_len, q.device)
+        live = live_rows(k.shape[1], options.block_len, q.device)
         self.bias = torch.zeros(live.shape, dtype=torch.float32, device=q.device)
         if bias is not None:
             self.bias.view(-1)[: len(bias)] = log2_bias(bias)
@@ -117,8 +121,7 @@ class _Heads:
             exact = p >= p.masked_fill(sink, -math.inf).topk(count).values[..., -1:]
         else:
             exact = torch.zeros_like(p, dtype=torch.bool)
-        reach = 0 if self.ordered else 1
-        before, after = options.q_offset // BLOCK - reach, -(-options.q_offset // BLOCK) + reach
+        before, after = options.band(self.ordered)
         band = (j >= i + before) & (j <= i + after)
         return p, exact | band | sink | self.holds_masked | ((i >= options.sinks[2]) & (i < options.sinks[3]))
 

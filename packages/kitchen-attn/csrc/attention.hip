@@ -1,0 +1,40 @@
+// Dense and sparse attention on quantized tiles, for every family.
+#include "attention_loop.h"
+#include "attention_work.h"
+
+namespace kitchen::attention {
+namespace {
+
+template <int D, int Rows>
+struct Work : BlockWork<D, Rows> {
+  const Weigher weigher;
+
+  KITCHEN_DEVICE explicit Work(const AttendArgs& args)
+      : BlockWork<D, Rows>(args, Loop<D, Rows>::first_row()), weigher(BlockWork<D, Rows>::weigher()) {}
+
+  KITCHEN_DEVICE bool weigh(IntegerSums* sums, const LaneScales (&scales)[1], int tile,
+                            Weights<1>& weights) const {
+    weights = BlockWork<D, Rows>::weigh(weigher, sums, scales, [&](int) KITCHEN_INLINE { return tile; });
+    return true;
+  }
+};
+
+template <int D, int Rows>
+KITCHEN_DEVICE void attend(const AttendArgs& args) {
+  Work<D, Rows> work(args);
+  auto average = Loop<D, Rows>::run(work.queries(), work.rows(), work);
+  work.finish(average, work.weigher, Loop<D, Rows>::first_channel());
+}
+
+}  // namespace
+
+#define KITCHEN_DEFINE(D, rows) \
+  KITCHEN_KERNEL(attend_##D##x##rows, loop_threads(D, rows), 1, AttendArgs) { attend<D, rows>(args); }
+KITCHEN_DEFINE(64, 64)
+KITCHEN_DEFINE(96, 64)
+KITCHEN_DEFINE(128, 64)
+KITCHEN_DEFINE(256, 64)
+KITCHEN_DEFINE(64, 128)
+KITCHEN_DEFINE(128, 128)
+
+}  // namespace kitchen::attention

@@ -1,0 +1,48 @@
+"""What dense and sparse attention share on the host: the workspace, and the kernels that fill it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kitchen_attn import _views
+from kitchen_core._ops.attention_plan import Plan, Sizes
+from kitchen_core._ops.sol_reference import LOG2_E
+from kitchen_core._plugin import Gpu
+
+# For tests and benchmarks: keep Hopper to the loop that RDNA runs, and force the height of dense blocks.
+portable = False
+dense_rows = 0
+
+# `Step` in attention_launch.h.
+CLEAR, SUMMARIZE, MEASURE, PACK = 1, 2, 4, 8
+
+# The buffer, each slot's offset in it, and tensors that stand in for the first slots.
+Workspace = tuple[Tensor, tuple[int, ...], Sequence[Tensor]]
+
+
+def workspace(plan: Plan, like: Tensor, own: Sequence[Tensor] = ()) -> Workspace:
+    return like.new_empty(plan.total, dtype=torch.uint8), plan.offsets, own
+
+
+def prepare(
+    gpu: Gpu,
+    sizes: Sizes,
+    slots: Workspace,
+    sources: Sequence[_views.View | None],
+    scale: float,
+    *,
+    steps: int = CLEAR | SUMMARIZE | MEASURE | PACK,
+    tiles: tuple[int, int] | None = None,
+    key_mask: Tensor | None = None,
+    block_len: Tensor | None = None,
+    order: Tensor | None = None,
+    shifts: Tensor | None = None,
+    drifts: bool = False,
+    carried: Sequence[Tensor | None] = (None,) * 4,
+) -> None:
+    """Summarize and quantize q, k and v. `prepare` in attention_launch.h describes the arguments."""
+    gpu.launch(
+        "prepare", sizes, slots, steps, sources, tiles, _views.key_mask(key_mask), block_len, order,
+        scale * LOG2_E, shifts, drifts, carried,
+    )  # fmt: skip
