@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             print("Its free memory is too small for MiniMax H3's widths.")
     elif device:
-        widths, tokens = Widths(hidden=256, heads=1, head_dim=128, mlp=256), 256  # It is simulated.
+        widths, tokens = Widths(hidden=256, heads=2, head_dim=128, mlp=256), 256  # It is simulated.
     tokens = arguments.tokens or tokens
     print(
         f"Block{' of MiniMax H3' if widths == H3 else ''}: width {widths.hidden}, {widths.heads} heads of "

@@ -1,0 +1,101 @@
+"""With a code object that is wrong, the first-use check falls back and `kitchen selftest` fails."""
+
+import dataclasses
+import gzip
+import shutil
+import struct
+
+import pytest
+import torch
+
+import kitchen_core as ck
+from kitchen_core import _cli, _discovery, _platform
+from kitchen_core._op import recording
+from measures import same_bits
+
+
+def miscompiled(packed):
+    """It loads and runs, but its largest INT8 code is 100."""
+    code = gzip.decompress(packed)
+    for right, wrong in [(127, 100), (1 / 127, 1 / 100)]:
+        code = code.replace(struct.pack("f", right), struct.pack("f", wrong))
+    return gzip.compress(code)
+
+
+@pytest.fixture
+def damage(kernel_backend, monkeypatch, tmp_path):
+    """Leaves kitchen-quant alone installed, unchecked, with each code object passed through a function."""
+    monkeypatch.delenv("KITCHEN_FIRST_USE_CHECK")
+    monkeypatch.delenv("KITCHEN_STRICT", raising=False)
+
+    def damage(change):
+        device = _platform.current.devices()[0]
+        sound = _discovery.plugins["kitchen-quant"]
+        target = sound.code_target(device)
+        shutil.copytree(sound.code_folder / target, tmp_path / target)
+        for image in (tmp_path / target).glob("*.gz"):
+            image.write_bytes(change(image.read_bytes()))
+        kernel = _discovery.kernels["quantize_int8_rowwise"][1]
+        plugin = dataclasses.replace(sound, kernels=[kernel])
+        vars(plugin).update(code_folder=tmp_path, index=sound.index)
+        plugin.gpu(device).untrusted.add(kernel.family)  # As on AMD.
+        monkeypatch.setattr(_discovery, "plugins", {"kitchen-quant": plugin})
+        monkeypatch.setattr(_discovery, "kernels", {kernel.op: (plugin, kernel)})
+
+    return damage
+
+
+def quantize(x):
+    with recording() as calls:
+        codes, _ = ck.quantize_int8_rowwise(x)
+    return codes.cpu(), calls[0].choice.backend
+
+
+def expected(x):
+    with ck.use_backend("eager"):
+        return quantize(x)[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "symptom"),
+    [
+        (miscompiled, "is off by"),
+        (lambda _: gzip.compress(bytes(4096)), "loading code object"),
+        (lambda packed: packed[:100], "raised error"),
+    ],
+    ids=["miscompiled", "not-code", "truncated"],
+)
+def test_wrong_code_is_caught(kernel_backend, damage, change, symptom, capsys):
+    damage(change)
+    x = torch.randn(2, 64)
+    with pytest.warns(ck.FallbackWarning, match=f"failed their check.*{symptom}") as caught:
+        results = [quantize(kernel_backend.place(x)) for _ in range(2)]
+    assert len(caught) == 1
+    for codes, backend in results:
+        assert backend == "eager"
+        assert same_bits(codes, expected(kernel_backend.place(x)))
+    assert _cli.main(["selftest"]) == 1
+    assert symptom in capsys.readouterr().out
+
+
+def test_right_code_passes(kernel_backend, damage, recwarn):
+    damage(lambda packed: packed)
+    x = torch.randn(2, 64)
+    codes, backend = quantize(kernel_backend.place(x))
+    assert backend != "eager"
+    assert same_bits(codes, expected(x))
+    assert _cli.main(["selftest"]) == 0
+    assert not recwarn
+
+
+def test_graph_capture_puts_the_check_off(kernel_backend, damage):
+    if kernel_backend.is_simulated:
+        pytest.skip("needs a real GPU")
+    damage(miscompiled)
+    x = torch.randn(2, 64, device="cuda")
+    random_state = torch.cuda.get_rng_state()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        ck.quantize_int8_rowwise(x)
+    with pytest.warns(ck.FallbackWarning, match="failed their check"):
+        ck.quantize_int8_rowwise(x)
+    assert torch.equal(torch.cuda.get_rng_state(), random_state)

@@ -1,0 +1,49 @@
+"""The short set: `kitchen selftest` on every AMD target, in the simulator."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+
+from kitchen_core import _cli, _discovery, _verify
+
+_FAMILIES = json.loads((Path(__file__).parents[1] / "shared" / "cmake" / "targets.json").read_text())
+# The target that code is built for, and the card that runs it.
+CARDS = {}
+for family in _FAMILIES.values():
+    if "generic" in family:
+        CARDS |= {target: target for target in family["targets"]} | {family["generic"]: family["targets"][-1]}
+
+
+def built_only_for(target, plugin):
+    if target not in plugin.index["built"] or not (plugin.code_folder / target).is_dir():
+        pytest.skip(f"{plugin.wheel} is not built for {target}: add it to KITCHEN_ARCHS")
+    narrowed = dataclasses.replace(plugin)
+    vars(narrowed)["index"] = plugin.index | {"built": {target: plugin.index["built"][target]}}
+    return narrowed
+
+
+@pytest.mark.parametrize("target", CARDS)
+def test_selftest_reaches_every_family(target, request, monkeypatch, capsys):
+    if "gfx" not in request.config.getoption("--backends"):
+        pytest.skip("no target is being simulated")
+    import simulator
+
+    for wheel, plugin in list(_discovery.plugins.items()):
+        _discovery.plugins[wheel] = built_only_for(target, plugin)
+    launched = set()
+
+    def check(op, kernel, gpu, real_check=_verify.check):
+        before = len(machine.launches)
+        findings = real_check(op, kernel, gpu)
+        if findings and len(machine.launches) > before:
+            launched.add(kernel.op)
+        return findings
+
+    monkeypatch.setattr(_verify, "check", check)
+    with simulator.simulate(CARDS[target]) as machine:
+        assert _cli.main(["selftest"]) == 0, capsys.readouterr().out
+        gpus = [plugin.gpu(machine.devices()[0]) for plugin in _discovery.plugins.values()]
+    assert launched == {kernel.op for gpu in gpus for kernel in gpu.kernels}
+    assert {launch.target for launch in machine.launches} == {target}
