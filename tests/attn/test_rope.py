@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kitchen_core as ck
+from backends import to_cpu
 from cases.attn_rope import NAMES, assert_rounded_once, formula, operand_names
 from kitchen_core._ops.overlap import check_writable
-from measures import nrmse, same_bits
+from measures import nrmse, same_bits, stepped
 
 
 def inputs(heads=2, tokens=3, channels=32, dtype=torch.bfloat16):
@@ -43,6 +44,16 @@ def test_compiles_in_place_on_a_packed_projection():
 
     args = torch.randn(1, 3, 3, 2, 32), *inputs()[1:]
     assert same_bits(torch.compile(block, fullgraph=True, backend="aot_eager")(*args), block(*args))
+
+
+@pytest.mark.parametrize("view", [torch.clone, stepped], ids=["plain", "stepped"])
+def test_a_repeated_call_reads_its_own_arguments(view, kernel_backend):
+    """Outside `running()`, where a call may replay the launches of an earlier one."""
+    for _ in range(3):
+        x, freqs, scale = inputs()
+        k = torch.randn_like(x)
+        results = ck.rms_rope(*kernel_backend.place((view(x), k, freqs, scale)))
+        assert all(map(same_bits, to_cpu(results), kernel_backend.run(ck.rms_rope, x, k, freqs, scale)))
 
 
 def test_expanded_inputs_give_the_same_bits(backend):

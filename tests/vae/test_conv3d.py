@@ -59,13 +59,15 @@ def test_every_portable_tile_gives_the_same_bits(sizes, options, kernel_backend,
         ((32, 64, (5, 33, 65)), {"stride": 2, "padding": (1, (0, 1), (0, 1))}),
         ((16, 32, (40, 40, 97), (1, 2, 5)), {"stride": (1, 1, 3)}),
         ((96, 256, (2, 7, 64), (1, 1, 1)), {}),
+        ((3, 35, (3, 30, 41)), {"padding": 1}),
+        ((160, 48, (3, 20, 21)), {}),
     ],
 )
 def test_every_tile_on_hopper(sizes, options, gpu, monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0) or torch.version.hip:
         pytest.skip("needs a Hopper GPU")
     arguments = make(*sizes, fused=True, **options)
-    for tiles in (PORTABLE, HOPPER):
+    for tiles in (PORTABLE, HOPPER[-1:] if sizes[1] % 32 else HOPPER):
         results = []
         for tile in tiles:
             monkeypatch.setattr(_conv, "forced_tile", tile)
@@ -268,6 +270,7 @@ def test_each_hopper_tile_is_chosen_for_some_real_layer():
         (96, 96, (4, 480, 832)),
         (256, 256, (2, 64, 64)),
         (512, 512, (5, 16, 16)),
+        (96, 3, (4, 480, 832)),
     ]
     assert [plan("nvidia", 132, *layer, hopper=True)[0] for layer in layers] == list(HOPPER)
 

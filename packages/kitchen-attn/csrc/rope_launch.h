@@ -2,8 +2,6 @@
 #pragma once
 
 #include <array>
-#include <optional>
-#include <tuple>
 
 #include "kitchen/host/bindings.h"
 #include "rope_args.h"
@@ -11,42 +9,56 @@
 namespace kitchen::rope {
 
 using Axes = std::array<i64, 4>;
-// x, its shape and strides, out, its strides, the scale and its dtype.
-using Tensors = std::tuple<Address, Axes, Axes, Address, Axes, Address, Dtype>;
 
-// `head_axis` is one of x's leading axes along which the matrices repeat, or -1. The two operands agree in
-// dtype and along every other axis.
-inline void launch(const Queue& queue, Tensors q, std::optional<Tensors> k, Dtype dtype, Address freqs,
-                   std::array<i64, 6> freqs_strides, std::array<i64, 6> freqs_shape, Dtype freqs_dtype,
-                   int head_axis, bool wide, bool split_half, float epsilon) {
+// The axis along which q and k differ, or else the longest one along which the matrices repeat, or else -1.
+inline int find_head_axis(const Axes& q, const Axes& k, const std::array<i64, 6>& freqs_strides) {
+  int best = -1;
+  for (int axis = 2; axis >= 0; --axis) {
+    if (q[axis] != k[axis]) return axis;
+    if (freqs_strides[axis] == 0 && (best < 0 || q[axis] > q[best])) best = axis;
+  }
+  return best;
+}
+
+// k may be null. If not, it has q's dtype, and differs at most along one axis, where the matrices repeat.
+inline void launch(const Queue& queue, Address q, Axes shape, Axes q_strides, Address q_out,
+                   Axes q_out_strides, Address q_scale, Dtype q_scale_dtype, Address k, Axes k_shape,
+                   Axes k_strides, Address k_out, Axes k_out_strides, Address k_scale, Dtype k_scale_dtype,
+                   Dtype dtype, Address freqs, std::array<i64, 6> freqs_strides,
+                   std::array<i64, 6> freqs_shape, Dtype freqs_dtype, bool wide, bool split_half,
+                   float epsilon) {
+  for (int axis = 0; axis < 3; ++axis) freqs_strides[axis] *= freqs_shape[axis] > 1;
+  const int head_axis = find_head_axis(shape, k ? k_shape : shape, freqs_strides);
   const auto strides_of = [&](const auto& strides) {
     return Strides{{strides[0], strides[1], strides[2]}, head_axis < 0 ? 0 : strides[head_axis]};
   };
-  const auto operand_of = [&](const Tensors& tensors) {
-    const auto& [x, shape, x_strides, out, out_strides, scale, scale_dtype] = tensors;
-    const u32 heads = head_axis < 0 ? 1 : u32(shape[head_axis]);
-    return Operand{x, out, scale, strides_of(x_strides), strides_of(out_strides), scale_dtype, heads};
-  };
+  const auto heads_of = [&](const Axes& extents) { return head_axis < 0 ? 1 : u32(extents[head_axis]); };
 
-  Arguments args{.freqs = freqs, .dtype = dtype, .freqs_dtype = freqs_dtype};
+  Arguments args{
+      .operands = {{q, q_out, q_scale, strides_of(q_strides), strides_of(q_out_strides), q_scale_dtype,
+                    heads_of(shape)},
+                   {k, k_out, k_scale, strides_of(k_strides), strides_of(k_out_strides), k_scale_dtype,
+                    heads_of(k_shape)}},
+      .freqs = freqs,
+      .freqs_strides = strides_of(freqs_strides),
+      .dtype = dtype,
+      .freqs_dtype = freqs_dtype,
+  };
   auto& [first, second] = args.operands;
-  first = operand_of(q);
-  second = k ? operand_of(*k) : first;
   if (!k) {  // The later half of the heads stands in for k.
+    second = first;
     second.heads = first.heads / 2;
     first.heads -= second.heads;
-    second.x = std::get<0>(q) + first.heads * first.x_strides.head * size_of(dtype);
-    second.out = std::get<3>(q) + first.heads * first.out_strides.head * size_of(dtype);
+    second.x = q + first.heads * first.x_strides.head * size_of(dtype);
+    second.out = q_out + first.heads * first.out_strides.head * size_of(dtype);
   }
   args.groups = ceil_div<u32>(greater(first.heads, second.heads), kHeadsEach);
 
-  const Axes& shape = std::get<1>(q);
   i64 teams = args.groups;
   for (int axis = 0; axis < 3; ++axis) {
     const i64 extent = axis == head_axis ? 1 : shape[axis];
     teams *= extent;
     args.extents[axis] = u32(extent);
-    args.freqs_strides.position[axis] = freqs_shape[axis] == 1 ? 0 : freqs_strides[axis];
   }
   args.channels = int(shape[3]);
   args.pairs = int(freqs_shape[3]);

@@ -65,13 +65,15 @@ struct PatchTile {
   static constexpr int kDepthBytes = 64, kMostTaps = 3, kWidest = 32, kThreads = 384;
   int pixels, filters, stages;
 
+  // Whether filters are staged in the order that gives a lane runs of eight. That takes a multiple of 32.
+  KITCHEN_SHARED_CODE bool shuffled() const { return filters > 32; }
   KITCHEN_SHARED_CODE int staged_pixels() const { return pixels + (kMostTaps - 1) * kWidest; }
   KITCHEN_SHARED_CODE int shared_bytes() const {
     return stages * (staged_pixels() + kMostTaps * filters) * kDepthBytes + 1024;
   }
 };
 
-constexpr PatchTile kPatchTiles[] = {{256, 128, 5}, {256, 96, 5}, {128, 128, 6}, {128, 64, 8}};
+constexpr PatchTile kPatchTiles[] = {{256, 128, 5}, {256, 96, 5}, {128, 128, 6}, {128, 64, 8}, {128, 32, 12}};
 
 struct PatchArgs {
   hopper::TensorMap x, weight;

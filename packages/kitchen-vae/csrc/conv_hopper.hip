@@ -2,8 +2,7 @@
 //
 // Blocks are persistent. One thread copies, and two groups multiply half of the patch each. TMA fills what
 // lies outside x with zeros, which is the padding. Moving down one tap of R moves one row down the staged
-// patch, so three taps share one copy. The weight's tensor map shuffles each 32 filters so that a lane's sums
-// are runs of eight, as the epilogue likes.
+// patch, so three taps share one copy.
 #include "conv_epilogue.h"
 #include "kitchen/hopper/copy.h"
 #include "kitchen/hopper/wgmma.h"
@@ -39,7 +38,9 @@ class PatchConv {
  private:
   static constexpr int kDepthBytes = PatchTile::kDepthBytes, kMultiplyingThreads = 2 * kGroupThreads;
   // A group's pixels, in products of 64.
-  static constexpr int kParts = Tile.pixels / 128, kSums = Tile.filters / 2;
+  static constexpr int kParts = Tile.pixels / 128, kSums = Tile.filters / 2, kSlices = kDepthBytes / 32;
+  // Neighbouring filters among a lane's sums.
+  static constexpr int kRun = Tile.shuffled() ? 8 : 2;
 
   struct Stage {
     SharedTile<Tile.staged_pixels(), kDepthBytes> x;
@@ -84,7 +85,11 @@ class PatchConv {
 #pragma unroll 1
               for (int i = 0; i < args.stage_taps; ++i) {
                 const int depth = ((t * taps[1] + r + i) * taps[2] + s) * args.channel_bytes + byte;
-                copy_box(&stage.weights[i], args.weight, {depth, 0, 0, 0, origin.filter / 32}, full);
+                if constexpr (Tile.shuffled()) {
+                  copy_box(&stage.weights[i], args.weight, {depth, 0, 0, 0, origin.filter / 32}, full);
+                } else {
+                  copy_box(&stage.weights[i], args.weight, {depth, origin.filter}, full);
+                }
               }
             }
           }
@@ -93,32 +98,28 @@ class PatchConv {
     }
   }
 
+  template <int Taps>
   static KITCHEN_DEVICE void accumulate(float (&sums)[kParts][kSums], const PatchArgs& args, Shared& shared,
                                         Cursor<Tile.stages>& cursor, int first_pixel) {
     const int* taps = args.geometry.taps;
-    const int steps = taps[0] * taps[1] * taps[2] * ceil_div(args.channel_bytes, kDepthBytes);
-    int tap = 0, previous = 0;
+    const int steps = taps[0] * (taps[1] / Taps) * taps[2] * ceil_div(args.channel_bytes, kDepthBytes);
+    int previous = 0;
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      if (tap == 0) shared.full[cursor.stage].wait(cursor.parity);
+    for (int step = 0; step < steps; ++step, cursor.advance()) {
+      shared.full[cursor.stage].wait(cursor.parity);
       const Stage& stage = shared.stages[cursor.stage];
-      const int pixel = first_pixel + (tap << args.width_log2);
       begin_multiplies();
 #pragma unroll
-      for (int slice = 0; slice < kDepthBytes / 32; ++slice) {
-#pragma unroll
-        for (int part = 0; part < kParts; ++part) {
-          multiply<E>(sums[part], describe<kDepthBytes>(stage.x.at(pixel + 64 * part, 0, 0), slice),
-                      describe<kDepthBytes>(&stage.weights[tap], slice), step > 0 || slice > 0);
-        }
+      for (int i = 0; i < Taps * kSlices * kParts; ++i) {
+        const int tap = i / (kSlices * kParts), slice = i / kParts % kSlices, part = i % kParts;
+        const Chunk* pixels = stage.x.at(first_pixel + (tap << args.width_log2) + 64 * part, 0, 0);
+        multiply<E>(sums[part], describe<kDepthBytes>(pixels, slice),
+                    describe<kDepthBytes>(&stage.weights[tap], slice), step > 0 || i >= kParts);
       }
       commit_multiplies();
       wait_for_multiplies<1>();
-      if (tap == 0 && step > 0 && lane_index() == 0) shared.empty[previous].arrive();
-      if (++tap == args.stage_taps) {
-        tap = 0, previous = cursor.stage;
-        cursor.advance();
-      }
+      if (step > 0 && lane_index() == 0) shared.empty[previous].arrive();
+      previous = cursor.stage;
     }
     wait_for_multiplies<0>();
 #pragma unroll
@@ -127,8 +128,8 @@ class PatchConv {
   }
 
   static KITCHEN_DEVICE void multiply_tiles(const PatchArgs& args, Shared& shared) {
-    using Epilogue = ConvEpilogue<E, 8>;
-    const Epilogue epilogue{args.output, true};
+    using Epilogue = ConvEpilogue<E, kRun>;
+    const Epilogue epilogue{args.output, Tile.shuffled() || args.output.filters % 8 == 0};
     const int first_pixel = shuffle(thread_index() / kGroupThreads * 64 * kParts, 0);
     Cursor<Tile.stages> cursor;
     for (int index = block_x(); index < args.tiles; index += args.blocks) {
@@ -147,18 +148,23 @@ class PatchConv {
         }
       }
       float sums[kParts][kSums];
-      accumulate(sums, args, shared, cursor, first_pixel);
+      if (args.stage_taps == 1) {
+        accumulate<1>(sums, args, shared, cursor, first_pixel);
+      } else {
+        accumulate<PatchTile::kMostTaps>(sums, args, shared, cursor, first_pixel);
+      }
 #pragma unroll
-      for (int run = 0; run < Tile.filters / 32; ++run) {
-        const auto columns = epilogue.columns(origin.filter + 32 * run + lane_index() % 4 * 8);
-        RunSpan<8>::Raw residuals[2 * kParts];
+      for (int run = 0; run < Tile.filters / (4 * kRun); ++run) {
+        const auto columns = epilogue.columns(origin.filter + (4 * run + lane_index() % 4) * kRun);
+        typename Epilogue::Span::Raw residuals[2 * kParts];
 #pragma unroll
         for (int r = 0; r < 2 * kParts; ++r) residuals[r] = epilogue.fetch(rows[r], columns);
 #pragma unroll
         for (int r = 0; r < 2 * kParts; ++r) {
-          Packed<float, 8> values;
+          Packed<float, kRun> values;
 #pragma unroll
-          for (int c = 0; c < 8; ++c) values[c] = sums[r / 2][16 * run + c / 2 * 4 + r % 2 * 2 + c % 2];
+          for (int c = 0; c < kRun; ++c)
+            values[c] = sums[r / 2][2 * kRun * run + c / 2 * 4 + r % 2 * 2 + c % 2];
           epilogue.store(rows[r], columns, residuals[r], values);
         }
       }
@@ -177,5 +183,6 @@ KITCHEN_PATCH_KERNELS(0)
 KITCHEN_PATCH_KERNELS(1)
 KITCHEN_PATCH_KERNELS(2)
 KITCHEN_PATCH_KERNELS(3)
+KITCHEN_PATCH_KERNELS(4)
 
 }  // namespace kitchen::vae

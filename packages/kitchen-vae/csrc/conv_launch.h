@@ -39,6 +39,17 @@ inline void launch_portable(const Queue& queue, const ConvProblem& problem, Dtyp
   }
 }
 
+inline hopper::TensorMap describe_weight(const Queue& queue, const ConvArgs& args, const PatchTile& tile) {
+  const i64 pitch = args.depth_bytes, filters = args.weight.rows;
+  const auto map = [&](std::initializer_list<hopper::Axis> axes) {
+    return hopper::make_tensor_map(queue.driver(), args.weight.data, pitch, PatchTile::kDepthBytes, axes);
+  };
+  if (!tile.shuffled()) return map({{filters, pitch, tile.filters}});
+  // Row 8 j + 2 c + e of each 32 in shared memory is filter 8 c + 2 j + e.
+  return map(
+      {{2, pitch, 2}, {4, 8 * pitch, 4}, {4, 2 * pitch, 4}, {filters / 32, 32 * pitch, tile.filters / 32}});
+}
+
 inline void launch_hopper(const Queue& queue, const ConvProblem& problem, Dtype dtype, int tile,
                           const ConvArgs& args) {
   constexpr int kDepth = PatchTile::kDepthBytes;
@@ -51,19 +62,13 @@ inline void launch_hopper(const Queue& queue, const ConvProblem& problem, Dtype 
   const auto axis = [](i64 extent, i64 bytes, int box = 1, int step = 1) {
     return hopper::Axis{extent, extent > 1 ? bytes : 16, box, step};
   };
-  const i64 pitch = args.depth_bytes;
   const PatchArgs patch_args = {
       .x = hopper::make_tensor_map(
           queue.driver(), args.x.data, problem.channel_bytes(), kDepth,
           {axis(extents[2], args.x.pixel_bytes, width, strides[2]),
            axis(extents[1], args.x.row_bytes, height, strides[1]), axis(extents[0], args.x.frame_bytes),
            axis(problem.out[0], args.x.batch_bytes)}),
-      // Row 8 j + 2 c + e of each 32 in shared memory is filter 8 c + 2 j + e.
-      .weight = hopper::make_tensor_map(queue.driver(), args.weight.data, pitch, kDepth,
-                                        {{2, pitch, 2},
-                                         {4, 8 * pitch, 4},
-                                         {4, 2 * pitch, 4},
-                                         {problem.filters() / 32, 32 * pitch, shape.filters / 32}}),
+      .weight = describe_weight(queue, args, shape),
       .geometry = args.geometry,
       .output = args.output,
       .channel_bytes = int(problem.channel_bytes()),
@@ -109,7 +114,8 @@ inline void convolve(const Queue& queue, Strided x, Axes x_shape, Dtype dtype, A
   if (tile < 0) tile = choose_conv_tile(problem, queue.hardware());
   if (tile < kPortableTileCount) {
     launch_portable(queue, problem, dtype, tile, args);
-  } else if (tile < kTileCount && problem.fits_hopper(queue.hardware())) {
+  } else if (tile < kTileCount && problem.fits_hopper(queue.hardware()) &&
+             problem.fits(kPatchTiles[tile - kPortableTileCount])) {
     launch_hopper(queue, problem, dtype, tile - kPortableTileCount, args);
   } else {
     throw std::invalid_argument("tile " + std::to_string(tile) +

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <iterator>
 
 #include "conv_args.h"
@@ -26,10 +27,14 @@ struct ConvProblem {
   // The two pipelines add in different orders. The picture's size has no say in which one runs, so a strip of
   // a frame gets the same bits as the whole.
   bool fits_hopper(const Hardware& hardware) const {
-    return hardware.hopper && filters() % 32 == 0 && weight[1] >= 16 && strides[1] <= 4 && strides[2] <= 4;
+    return hardware.hopper && strides[1] <= 4 && strides[2] <= 4;
   }
 
-  int stage_taps() const { return strides[1] == 1 && weight[3] <= PatchTile::kMostTaps ? int(weight[3]) : 1; }
+  bool fits(const PatchTile& tile) const { return !tile.shuffled() || filters() % 32 == 0; }
+
+  int stage_taps() const {
+    return strides[1] == 1 && weight[3] == PatchTile::kMostTaps ? PatchTile::kMostTaps : 1;
+  }
 };
 
 struct Patches {
@@ -51,12 +56,17 @@ inline Patches plan_patches(const PatchTile& tile, const ConvProblem& problem) {
 }
 
 inline double estimated_clocks(const PatchTile& tile, const ConvProblem& problem, const Hardware& hardware) {
+  if (!problem.fits(tile)) return HUGE_VAL;
   const i64 rounds = ceil_div<i64>(plan_patches(tile, problem).tiles, hardware.multiprocessors);
   const i64 steps = problem.taps() * ceil_div<i64>(problem.channel_bytes(), PatchTile::kDepthBytes);
   const double area = tile.pixels * tile.filters;
   const double copied_bytes =
       (double(tile.pixels) / problem.stage_taps() + tile.filters) * PatchTile::kDepthBytes;
-  return rounds * (steps * std::max(area / 64 + 30, copied_bytes / 36) + area / 16 + 1000);
+  // Fitted to an H100: the multiplies, their reads of shared memory, the copies from L2, or a stage's
+  // latency.
+  const double step = std::max({area / 64 + 20, tile.pixels * (64.0 + tile.filters) / 128, copied_bytes / 40,
+                                260.0 / problem.stage_taps()});
+  return rounds * (steps * step + area / 16 + 1000);
 }
 
 inline int choose_conv_tile(const ConvProblem& problem, const Hardware& hardware) {

@@ -27,7 +27,10 @@ inline Sweep plan_sweep(const Axes& shape, int rounds, i64 most_blocks) {
 }
 
 // The slices of the statistics depend on the frame alone, so that they are the same for any batch or device.
-inline Sweep moments_sweep(const Axes& shape) { return plan_sweep(shape, 4, 512); }
+inline Sweep moments_sweep(const Axes& shape) {
+  const Sweep shortest = plan_sweep(shape, 1, 1 << 30);
+  return plan_sweep(shape, std::clamp<int>(shortest.frame_blocks.value / 32, 1, 4), 512);
+}
 inline i64 moment_blocks(const Axes& shape) { return moments_sweep(shape).frame_blocks.value; }
 
 // Splits the sweep into launches of at most 2^27 runs. That is an estimated 0.1 s on the smallest integrated

@@ -1,6 +1,6 @@
 """Runs the RoPE kernels."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +13,9 @@ _SLOT_CHANNELS = 16
 _WIDEST_NORM = 32 * _SLOT_CHANNELS
 
 
-class _Operand(NamedTuple):
-    x: Tensor
-    out: Tensor
-    scale: Tensor | None
+# x, the tensor that takes its result, and the scale.
+_Operand = tuple[Tensor, Tensor, Tensor | None]
+_ABSENT = (None, (0,) * 4, (0,) * 4, None, (0,) * 4, None, 0)
 
 
 def _fresh(tensor: Tensor) -> Tensor:
@@ -30,38 +29,29 @@ def _readable(tensor: Tensor, inner: tuple[int, ...], alignment: int) -> bool:
     return strides[3:] == inner and (tensor.data_ptr() | steps) % alignment == 0
 
 
-def _head_axis(shape: torch.Size, freqs_cis: Tensor) -> int:
-    """The longest axis along which the matrices repeat, or -1."""
-    extents, strides = freqs_cis.shape, freqs_cis.stride()
-    shared = [axis for axis in (2, 1, 0) if extents[axis] == 1 or strides[axis] == 0]
-    return max(shared, key=shape.__getitem__, default=-1)
-
-
 def _launch(gpu: Gpu, operands: list[_Operand], freqs_cis: Tensor, epsilon: float, split_half: bool) -> None:
-    """One launch, for one or two 4-D operands that differ at most along the head axis."""
-    first = operands[0].x
+    """One launch, for one or two 4-D operands that differ along one axis at most."""
+    first, freqs_shape = operands[0][0], freqs_cis.shape
     channels = first.shape[3]
-    wide = (channels | 2 * freqs_cis.shape[3]) % _SLOT_CHANNELS == 0 and (
-        channels <= _WIDEST_NORM or all(operand.scale is None for operand in operands)
+    wide = (channels | 2 * freqs_shape[3]) % _SLOT_CHANNELS == 0 and (
+        channels <= _WIDEST_NORM or all(scale is None for _, _, scale in operands)
     )
     if not _readable(freqs_cis, (4, 2, 1), 16 if wide else 4 * freqs_cis.element_size()):
         freqs_cis = _fresh(freqs_cis)
-    described: list[Any] = [None, None]
+    described: list[Any] = [_ABSENT, _ABSENT]
     staged = []
-    for index, (x, out, scale) in enumerate(operands):
-        if not _readable(x, (1,), 16 if wide else 1):
-            if out is x:
-                x = out = _fresh(x)
-                staged.append((operands[index].out, out))
-            else:
-                x = out.copy_(x)
-        if scale is not None and (scale.stride(0) != 1 or scale.data_ptr() % 16):
+    for index, (given, out, scale) in enumerate(operands):
+        x = given if _readable(given, (1,), 16 if wide else 1) else _fresh(given)
+        if out is given and x is not given:
+            staged.append((out, x))
+            out = x
+        if scale is not None and (scale.data_ptr() % 16 or not scale.is_contiguous()):
             scale = _fresh(scale)
         scale_code = 0 if scale is None else DTYPE_CODES[scale.dtype]
         described[index] = (x, x.shape, x.stride(), out, out.stride(), scale, scale_code)
     gpu.launch(
-        "rope", *described, DTYPE_CODES[first.dtype], freqs_cis, freqs_cis.stride(), freqs_cis.shape,
-        DTYPE_CODES[freqs_cis.dtype], _head_axis(first.shape, freqs_cis), wide, split_half, epsilon,
+        "rope", *described[0], *described[1], DTYPE_CODES[first.dtype], freqs_cis, freqs_cis.stride(),
+        freqs_shape, DTYPE_CODES[freqs_cis.dtype], wide, split_half, epsilon,
     )  # fmt: skip
     for destination, result in staged:
         destination.copy_(result)
@@ -83,7 +73,7 @@ def _run_alone(gpu: Gpu, operand: _Operand, freqs_cis: Tensor, epsilon: float, s
         freqs_cis = freqs_cis.expand(*freqs_cis.shape[:axis], x.shape[axis], *freqs_cis.shape[axis + 1 :])
     for index in indices:
         part = x[index]
-        operand = _Operand(part, part if out is x else out[index], scale)
+        operand = (part, part if out is x else out[index], scale)
         _run_alone(gpu, operand, freqs_cis[index], epsilon, split_half)
 
 
@@ -94,9 +84,8 @@ def _share_a_launch(q: Tensor, k: Tensor, freqs_cis: Tensor) -> bool:
     if shape == k_shape:
         return True
     differing = [axis for axis in range(4) if shape[axis] != k_shape[axis]]
-    freqs_cis = fitted(freqs_cis, q)
-    # Only an axis of length 1 keeps its place as the head axis when the matrices are copied.
-    return differing == [_head_axis(shape, freqs_cis)] and 0 not in freqs_cis.stride()
+    # Only the heads may differ: an axis along which the matrices repeat.
+    return len(differing) == 1 and freqs_cis.ndim == 6 and freqs_cis.shape[differing[0]] == 1
 
 
 def run_pair(
@@ -111,9 +100,9 @@ def run_pair(
     _rot_dim: int,
     split_half: bool,
 ) -> None:
-    operands = [_Operand(q, outputs[0] if outputs else q, q_scale)]
+    operands = [(q, outputs[0] if outputs else q, q_scale)]
     if k is not None:
-        operands.append(_Operand(k, outputs[1] if outputs else k, k_scale))
+        operands.append((k, outputs[1] if outputs else k, k_scale))
         if _share_a_launch(q, k, freqs_cis):
             _launch(gpu, operands, fitted(freqs_cis, q), epsilon, split_half)
             return
@@ -131,11 +120,11 @@ def _run_one(
     _rot_dim: int,
     split_half: bool,
 ) -> None:
-    _run_alone(gpu, _Operand(x, out, scale), freqs_cis, epsilon, split_half)
+    _run_alone(gpu, (x, out, scale), freqs_cis, epsilon, split_half)
 
 
 ROPE_KERNELS = [
-    Kernel("rope", "rope", run_pair),
+    Kernel("rope", "rope", run_pair, replayable=True),
     Kernel("rope_", "rope", run_pair),
-    Kernel("rope1", "rope", _run_one),
+    Kernel("rope1", "rope", _run_one, replayable=True),
 ]

@@ -1,13 +1,15 @@
 """Runs the convolution kernels."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kitchen_core._ops.conv3d import result_shape
 from kitchen_core._ops.volumes import empty_volume
-from kitchen_core._plugin import DTYPE_CODES, ISAS, Gpu
+from kitchen_core._plugin import DTYPE_CODES, Gpu
 from kitchen_vae._tensors import RUN, packed_copy, strided, typed
 
 # For tests and tuning: the index of a tile to use instead of the chosen one.
@@ -66,5 +68,24 @@ def declines(gpu: Gpu, x: Tensor, weight: Tensor, *args: Any) -> str | None:
     return "the padded input has 2^30 pixels or more" if batch * padded >= 1 << 30 else None
 
 
-def torch_is_faster(gpu: Gpu, x: Tensor, weight: Tensor, *args: Any) -> bool:
-    return gpu.isa == ISAS[3]
+def torch_is_faster(
+    gpu: Gpu,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    *_: Any,
+) -> bool:
+    """Against cuDNN, as measured on an H100 over the layers of the H3 and Wan VAEs."""
+    if gpu.isa != "nvidia" or not torch.backends.cudnn.enabled:
+        return False
+    # cuDNN beats the portable loop, and Hopper's where taps share no copy or the tiles do not fill the GPU.
+    if gpu.code_target != "sm_90a" or stride[1] > 1 or stride[2] > 1:
+        return True
+    if math.prod(result_shape(x, weight, bias, residual, stride, padding)) < 1 << 20:
+        return True
+    # At its favourite widths it draws level, unless it needs another pass for what the kernel fuses.
+    fused = bias is not None or residual is not None or padding[::2] != padding[1::2]
+    return not fused and weight.shape[0] % 128 == 0 and weight.shape[1] % 64 == 0

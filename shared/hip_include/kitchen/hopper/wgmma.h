@@ -59,8 +59,8 @@ KITCHEN_DEVICE void grow_registers() {
 }
 
 // clang-format off
-#define KITCHEN_NAMES_32 \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15" \
+#define KITCHEN_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define KITCHEN_NAMES_32 KITCHEN_NAMES_16 \
   ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define KITCHEN_NAMES_48 KITCHEN_NAMES_32 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
@@ -89,6 +89,7 @@ KITCHEN_DEVICE void grow_registers() {
 
 #define KITCHEN_FROM_SHARED(element, types, modifiers, c)                                        \
   if constexpr (E == Element::element) {                                                         \
+    KITCHEN_WGMMA(16, 32, "%16", "%17, %18", types, modifiers, c, "l"(left), "l"(right));        \
     KITCHEN_WGMMA(32, 64, "%32", "%33, %34", types, modifiers, c, "l"(left), "l"(right));        \
     KITCHEN_WGMMA(48, 96, "%48", "%49, %50", types, modifiers, c, "l"(left), "l"(right));        \
     KITCHEN_WGMMA(64, 128, "%64", "%65, %66", types, modifiers, c, "l"(left), "l"(right));       \
@@ -109,7 +110,7 @@ KITCHEN_DEVICE void grow_registers() {
 // FP8 keeps only about 14 bits of a sum: add short runs up in ordinary registers.
 template <Element E, int Count>
 KITCHEN_DEVICE void multiply(SumOf<E> (&sums)[Count], u64 left, u64 right, bool accumulate) {
-  static_assert((Count == 32 || Count == 48 || Count == 64 || Count == 128) && E != Element::u8);
+  static_assert((Count == 16 || Count == 32 || Count == 48 || Count == 64 || Count == 128) && E != Element::u8);
   KITCHEN_FROM_SHARED(i8, "k32.s32.s8.s8", "", "+r")
   KITCHEN_FROM_SHARED(e4m3, "k32.f32.e4m3.e4m3", ", 1, 1", "+f")
   KITCHEN_FROM_SHARED(f16, "k16.f32.f16.f16", ", 1, 1, 0, 0", "+f")

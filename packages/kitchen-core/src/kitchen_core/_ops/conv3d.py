@@ -22,7 +22,9 @@ _STRIDES = "an integer of at least 1, or three of them"
 _PADDINGS = "an integer of at least 0, or three items, each such an integer or a pair (before, after)"
 
 
-def _shape(x: Tensor, weight: Tensor, _bias: object, _residual: object, stride: Ints, padding: Ints) -> Ints:
+def result_shape(
+    x: Tensor, weight: Tensor, _bias: object, _residual: object, stride: Ints, padding: Ints
+) -> Ints:
     (batch, _, *extents), (filters, _, *taps) = x.shape, weight.shape
     return (
         batch,
@@ -63,7 +65,7 @@ def _check(
     if bias is not None:
         _checks.tensor(op, "bias", bias, FLOATS, shape=(filters,), device=device)
     if residual is not None:
-        shape = _shape(x, weight, bias, residual, stride, padding)
+        shape = result_shape(x, weight, bias, residual, stride, padding)
         _checks.tensor(op, "residual", residual, (x.dtype,), shape=shape, device=device)
 
 
@@ -152,7 +154,7 @@ def _samples(generator: torch.Generator) -> Iterator[Sample]:
         x = random_volume(generator, dtype, 1, channels, 2, 4, 5)
         weight = random_volume(generator, dtype, filters, channels, 3, 3, 3) / 16
         bias = torch.randn(filters, generator=generator).to(dtype)
-        residual = random_volume(generator, dtype, *_shape(x, weight, None, None, stride, padding))
+        residual = random_volume(generator, dtype, *result_shape(x, weight, None, None, stride, padding))
         yield Sample(
             f"{dtype}, {channels} to {filters}", (x, weight, bias, residual, stride, padding), tolerance
         )
@@ -161,7 +163,7 @@ def _samples(generator: torch.Generator) -> Iterator[Sample]:
 CONV3D = VolumeOp(
     "fp16_conv3d(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, int[] stride, int[] padding)",
     _check,
-    _shape,
+    result_shape,
     _reference,
     _samples,
 )

@@ -11,6 +11,7 @@ from kitchen_core._checks import FLOATS, refuse
 from kitchen_core._op import Op, Sample
 from kitchen_core._ops.chunks import chunks
 from kitchen_core._ops.overlap import check_writable
+from kitchen_core._replay import replayed
 
 
 def rotated(x: Tensor, freqs_cis: Tensor, scale: Tensor | None, epsilon: float, split_half: bool) -> Tensor:
@@ -64,7 +65,7 @@ def _check_operand(
             refuse(op, name, f"of shape {tuple(shape)}", "4-dimensional")
     if (
         type(rot_dim) is bool
-        or not isinstance(rot_dim, int | torch.SymInt)
+        or not isinstance(rot_dim, (int, torch.SymInt))
         or rot_dim % 2
         or not 0 <= rot_dim <= channels
     ):
@@ -204,7 +205,7 @@ ROPE_IN_PLACE = Op(
 )
 
 
-def rope_pair(
+def _pair(
     name: str,
     q: Tensor,
     k: Tensor,
@@ -214,7 +215,6 @@ def rope_pair(
     epsilon: float = 0.0,
     rot_dim: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """The public function `name`, of two tensors. The name gives the pairing, and whether it is in place."""
     k_scale = q_scale if k_scale is None else k_scale
     args = (q, k, freqs_cis, q_scale, k_scale, epsilon, rot_dim, "split_half" in name)
     _check(name, *args)
@@ -224,13 +224,22 @@ def rope_pair(
     return q, k
 
 
-def rope_one(
+def _one(
     name: str, x: Tensor, freqs_cis: Tensor, scale: Tensor | None = None, epsilon: float = 0.0
 ) -> Tensor:
-    """The same for one tensor."""
     options = (epsilon, 0, "split_half" in name)
     _check(name, x, None, freqs_cis, scale, None, *options)
     if not name.endswith("_"):
         return ROPE1.prechecked(x, freqs_cis, scale, *options)
     ROPE_IN_PLACE.prechecked(x, None, freqs_cis, scale, None, *options)
     return x
+
+
+def rope_pair(name: str, *args: Any) -> tuple[Tensor, Tensor]:
+    """The public function `name`, of two tensors. The name gives the pairing, and whether it is in place."""
+    return _pair(name, *args) if name.endswith("_") else replayed(_pair, name, *args)
+
+
+def rope_one(name: str, *args: Any) -> Tensor:
+    """The same for one tensor."""
+    return _one(name, *args) if name.endswith("_") else replayed(_one, name, *args)
