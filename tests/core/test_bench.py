@@ -90,6 +90,12 @@ def test_ratios_shares_and_geometric_means(card, capsys):
     assert not report.failed
 
 
+def test_contenders_that_work_in_place_are_compared_on_equal_inputs(card):
+    ours = card.contender("kitchen", 50)
+    report = run(card, case(lambda _, x: ours(x.neg_()), others={"torch": lambda x: ours(x.neg_())}))
+    assert report.results[0].timings["torch"].difference == 0
+
+
 def test_contenders_take_turns_at_going_first(card):
     run(card, case(card.contender("kitchen", 50), others={"torch": card.contender("torch", 50)}))
     assert [name[0] for name, _ in card.log[-6:]] == list("kttkkt")

@@ -1,5 +1,6 @@
 """Which op carries each public function. Programs written for comfy-kitchen ask by the function's name."""
 
+import inspect
 import sys
 from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
@@ -24,7 +25,7 @@ def public() -> dict[str, Callable[..., Any]]:
     return {
         name: value
         for name, value in exported.items()
-        if not isinstance(value, type) and getattr(value, "__module__", "").startswith("kitchen_core._ops.")
+        if inspect.isfunction(value) and value.__module__.startswith("kitchen_core._ops.")
     }
 
 

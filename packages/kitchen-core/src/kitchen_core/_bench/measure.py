@@ -76,7 +76,8 @@ def measure(case: Case, functions: Mapping[str, Callable[..., Any]], card: Card,
     for name, function in functions.items():
         if name not in result.skipped:
             try:
-                samples[name] = _sample(function(*sets[0]))
+                # On inputs of its own, since a contender may work in place.
+                samples[name] = _sample(function(*_inputs(case, card, seed=0)))
                 contenders[name] = _Contender(function, sets, card, case.host)
             except Exception as error:  # Another library can refuse in any way it likes.
                 _skip(result, name, error)
@@ -100,13 +101,16 @@ def measure(case: Case, functions: Mapping[str, Callable[..., Any]], card: Card,
 
 
 def _input_sets(case: Case, card: Card) -> list[Inputs]:
+    first = _inputs(case, card, seed=0)
+    size = case.bytes_moved or sum(x.nbytes for x in tree_leaves(first) if isinstance(x, Tensor))
+    count = min(_MOST_SETS, math.ceil(_ROTATED_BYTES / size)) if size and not case.host else 1
+    return [first, *(_inputs(case, card, seed) for seed in range(1, count))]
+
+
+def _inputs(case: Case, card: Card, seed: int) -> Inputs:
     with torch.device(card.torch_device), kitchen_core.use_backend("eager"):
-        torch.manual_seed(0)
-        sets = [case.inputs()]
-        size = case.bytes_moved or sum(x.nbytes for x in tree_leaves(sets) if isinstance(x, Tensor))
-        if size and not case.host:
-            sets += [case.inputs() for _ in range(min(_MOST_SETS, math.ceil(_ROTATED_BYTES / size)) - 1)]
-    return sets
+        torch.manual_seed(seed)
+        return case.inputs()
 
 
 def _skip(result: Result, name: str, error: Exception) -> None:
