@@ -106,6 +106,9 @@ KITCHEN_DEVICE float settled(float x) {
   return x;
 }
 
+// Makes the compiler finish a value here. It would otherwise put that off until its first use.
+KITCHEN_DEVICE void needed(u32 value) { asm volatile("" ::"v"(value)); }
+
 // The block's shared memory, where it may exceed NVIDIA's 48 KiB for KITCHEN_SHARED variables. A kernel has
 // one such T, and its launcher states the size.
 template <class T>

@@ -64,6 +64,7 @@ KITCHEN_DEVICE void block_barrier() { __syncthreads(); }
 KITCHEN_DEVICE void wave_barrier() { __syncwarp(); }
 KITCHEN_DEVICE void schedule_barrier() {}
 KITCHEN_DEVICE u32 opaque(u32 value) { return value; }
+KITCHEN_DEVICE void needed(u32) {}
 KITCHEN_DEVICE float settled(float x) {
   asm volatile("" : "+f"(x));
   return x;
