@@ -1,0 +1,16 @@
+import pytest
+
+from simulator import simulate
+from simulator.checks.compiler import FAMILIES, code_object
+from simulator.module import Module
+
+
+@pytest.fixture(params=FAMILIES)
+def target(request):
+    return request.param
+
+
+@pytest.fixture
+def probes(target):
+    with simulate(target, profile=True, instruction_limit=100_000) as machine:
+        yield Module(machine, code_object("probes", target))
