@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 # The sizes that comfy-kitchen's AMD kernels take too, so that a converted file runs without Kitchen.
 GROUP_SIZES = (256, 64, 16)
+EXCLUDED = "excluded"
 
 _BLOCK = re.compile(r"(^|\.)(\w*(blocks?|layers?|refiner)|h)\.\d+\.")
 _SENSITIVE = {
@@ -42,7 +43,7 @@ def left_alone(
     reasons = {}
     for name in names:
         if any(matches(name, pattern) for pattern in exclude):
-            reasons[name] = "excluded"
+            reasons[name] = EXCLUDED
         elif any(matches(name, pattern) for pattern in include):
             continue
         elif reason := _sensitive(name):
@@ -50,6 +51,11 @@ def left_alone(
         elif has_blocks and not _BLOCK.search(name):
             reasons[name] = "outside the repeated blocks"
     return reasons
+
+
+def natural_order(name: str) -> str:
+    """A sort key that puts block 2 before block 10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), name)
 
 
 def _sensitive(name: str) -> str | None:

@@ -90,7 +90,16 @@ class Contents:
         entry, tensor = self.entries[key], self.container.read(key)
         return tensor if isinstance(entry, TensorInfo) else _assemble(entry, tensor, self.container.read)
 
-    def close(self) -> None:
+    def outline(self, key: str) -> Tensor | QuantizedWeight:
+        """The entry on the meta device. Only its scales are read."""
+        entry = self.entries[key]
+        tensor = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
+        return tensor if isinstance(entry, TensorInfo) else _assemble(entry, tensor, self.container.read)
+
+    def __enter__(self) -> "Contents":
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
         self.container.close()
 
 

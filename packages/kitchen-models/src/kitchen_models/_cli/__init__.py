@@ -1,0 +1,9 @@
+"""This wheel's subcommands of `kitchen`."""
+
+from kitchen_core._cli.options import Subparsers
+from kitchen_models._cli import convert, inspect
+
+
+def register(subparsers: Subparsers) -> None:
+    inspect.register(subparsers)
+    convert.register(subparsers)

@@ -1,0 +1,45 @@
+"""What the checkpoint commands print."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TextIO
+
+PATH_HELP = "a safetensors file; or one of its shards, their index or their folder"
+
+
+def size(count: int) -> str:
+    for unit, factor in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if count >= factor:
+            return f"{count / factor:.1f} {unit}"
+    return f"{count} B"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" + "s" * (count != 1)
+
+
+def shape(extents: Sequence[int]) -> str:
+    return "x".join(map(str, extents))
+
+
+def _printable(text: str, stream: TextIO) -> str:
+    """Names come from the file: escape its control characters, and what the console cannot encode."""
+    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    encoding = stream.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def line(text: str = "") -> None:
+    print(_printable(text, sys.stdout))
+
+
+def table(heading: Sequence[str], body: Iterable[Sequence[str]]) -> None:
+    rows = [heading, *body]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        line("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def failure(command: str, message: object) -> int:
+    print(_printable(f"kitchen {command}: {message}", sys.stderr), file=sys.stderr)
+    return 1
