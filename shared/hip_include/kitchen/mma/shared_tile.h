@@ -16,16 +16,18 @@ struct SharedTile {
   Chunk chunks[Rows * kChunksPerRow];
 
   // Row `first + row`, where `first` is a multiple of 8. Given apart, a constant `first` becomes the
-  // instruction's offset field.
-  KITCHEN_DEVICE Chunk* at(int first, int row, int chunk) { return chunks + offset(first, row, chunk); }
+  // instruction's offset field; in one sum, the compiler would fold it into the swizzle.
+  KITCHEN_DEVICE Chunk* at(int first, int row, int chunk) {
+    return chunks + first * kChunksPerRow + offset(row, chunk);
+  }
   KITCHEN_DEVICE const Chunk* at(int first, int row, int chunk) const {
-    return chunks + offset(first, row, chunk);
+    return chunks + first * kChunksPerRow + offset(row, chunk);
   }
 
  private:
-  static KITCHEN_DEVICE int offset(int first, int row, int chunk) {
+  static KITCHEN_DEVICE int offset(int row, int chunk) {
     constexpr unsigned kSpan = lesser(kChunksPerRow & -kChunksPerRow, 8);
-    return first * kChunksPerRow + (row * kChunksPerRow + (chunk ^ (unsigned(row) / (8 / kSpan) % kSpan)));
+    return row * kChunksPerRow + (chunk ^ (unsigned(row) / (8 / kSpan) % kSpan));
   }
 };
 

@@ -88,12 +88,12 @@ class TileProduct {
     decltype(epilogue.row(0)) rows[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      rows[r] = epilogue.row(first_row + wave_row() + r / Mma::kLaneRows * 16 + Mma::row(r % Mma::kLaneRows));
+      rows[r] = epilogue.row(first_row + wave_row_ + r / Mma::kLaneRows * 16 + Mma::row(r % Mma::kLaneRows));
     }
     // Rolled, to keep the code small: each round takes the first column of fragments and shifts the rest.
 #pragma unroll 1
     for (int j = 0; j < kColumnFragments; ++j) {
-      const auto columns = epilogue.columns(first_column + wave_column() + j * 16 + Mma::first_column());
+      const auto columns = epilogue.columns(first_column + wave_column_ + j * 16 + Mma::first_column());
       decltype(epilogue.fetch(rows[0], columns)) fetched[kRows];
 #pragma unroll
       for (int r = 0; r < kRows; ++r) fetched[r] = epilogue.fetch(rows[r], columns);
@@ -125,9 +125,6 @@ class TileProduct {
     typename RightStaging::Tile right;
   };
 
-  static KITCHEN_DEVICE int wave_row() { return wave_index() / kWavesAcross * Shape.wave_rows; }
-  static KITCHEN_DEVICE int wave_column() { return wave_index() % kWavesAcross * Shape.wave_columns; }
-
   template <class Left, class Right>
   static KITCHEN_DEVICE void commit(const Left& left, const Right& right, Stage& stage) {
     LeftStaging::commit(left, stage.left);
@@ -141,17 +138,19 @@ class TileProduct {
       Mma::Right right[kColumnFragments];
 #pragma unroll
       for (int j = 0; j < kColumnFragments; ++j) {
-        right[j] = Mma::load_right(stage.right, wave_column() + 16 * j, slice);
+        right[j] = Mma::load_right(stage.right, wave_column_ + 16 * j, slice);
       }
 #pragma unroll
       for (int i = 0; i < kRowFragments; ++i) {
-        const Mma::Left left = Mma::load_left(stage.left, wave_row() + 16 * i, slice);
+        const Mma::Left left = Mma::load_left(stage.left, wave_row_ + 16 * i, slice);
 #pragma unroll
         for (int j = 0; j < kColumnFragments; ++j) Mma::multiply<E>(sums_[i][j], left, right[j]);
       }
     }
   }
 
+  const int wave_row_ = wave_index() / kWavesAcross * Shape.wave_rows;
+  const int wave_column_ = wave_index() % kWavesAcross * Shape.wave_columns;
   Sums<E> sums_[kRowFragments][kColumnFragments] = {};
 };
 

@@ -56,7 +56,7 @@ def _fp8(m: int, k: int, n: int) -> Case:
         f"{m}x{k}x{n}",
         inputs,
         lambda library, *args: library.scaled_mm_fp8(*args),
-        {"torch": lambda *args: torch._scaled_mm(*args, out_dtype=torch.bfloat16)},
+        {"torch": lambda a, b, x, y: torch._scaled_mm(a, b, x, y, out_dtype=torch.bfloat16)},
         peer=False,
         operations=2 * m * n * k,
     )
