@@ -127,6 +127,7 @@ CASES = [
     _tensorwise((1,), "fp16"),
     _tensorwise((3, 45), "fp16", seed=5),
     _given_scale("number", lambda: 0.01),
+    _given_scale("fp64-scalar", lambda: torch.tensor(0.01).double()),
     _given_scale("fp16-scalar", lambda: torch.tensor([0.01]).half()),
     *(
         _given_scale(f"by-{shape}", lambda shape=shape: torch.rand(shape) / 100 + 0.01)

@@ -5,6 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import kitchen_core as ck
+from backends import to_cpu
 from kitchen_core._ops import chunks
 from measures import same_bits
 
@@ -59,6 +60,15 @@ def test_empty_input_launches_nothing(backend, op, shape):
     assert (values.shape[0], values.numel()) == (shape[0], 0)
     assert all((scale == 1e-30).all() for scale in scales)
     assert not (backend.is_simulated and backend.machine.launches)
+
+
+@ops
+def test_a_repeated_call_reads_its_own_arguments(kernel_backend, op):
+    """Outside `running`, a call that looks like an earlier one replays its launches."""
+    first, second = torch.randn(2, 3, 32).bfloat16()
+    expected = tree_leaves(kernel_backend.run(op, second))
+    op(kernel_backend.place(first))
+    assert all(map(same_bits, tree_leaves(to_cpu(op(kernel_backend.place(second)))), expected))
 
 
 @ops

@@ -74,7 +74,7 @@ class MeanAndVariance {
   int count_ = 0;
 };
 
-template <class Accumulator, bool Gated, bool ManySteps, bool X = false>
+template <class Accumulator, bool Gated, bool ManySteps>
 KITCHEN_DEVICE void normalize(const NormArgs& args) {
   const Thread thread(args.grid);
   const u8* const row = thread.start_of_row(args.x);
@@ -83,9 +83,10 @@ KITCHEN_DEVICE void normalize(const NormArgs& args) {
 
   thread.there_and_back<ManySteps>([&](u32 step, bool gathering, bool turning, bool storing) KITCHEN_INLINE {
     const Columns columns = thread.columns(step);
-    // A residual comes from memory, so it is fetched beside x. A shift comes from the cache.
-    const Prefetched<kRun> addends(args.addend.dtype, thread.start_of_row(args.addend), columns,
-                                   (Gated || X) && storing);
+    // A residual comes from memory, so it is fetched beside x. A shift comes from the cache: on an H100,
+    // fetching it early was up to 8% slower.
+    Prefetched<kRun> residual;
+    if (Gated && storing) residual.fetch(args.addend.dtype, thread.start_of_row(args.addend), columns);
     Share<kRun> x = read_share<kRun>(args.x.dtype, row, columns);
     if (gathering) accumulator.add(args.grid, columns, x);
     if (turning) statistics = accumulator.finish(thread, args.eps);
@@ -99,14 +100,15 @@ KITCHEN_DEVICE void normalize(const NormArgs& args) {
       combine_with(x, args.gate.dtype, thread.start_of_row(args.gate), columns,
                    [](float value, float gate) KITCHEN_INLINE { return value * gate; });
     }
+    const u8* const addends = thread.start_of_row(args.addend);
+    u8* const out = args.out + u64(thread.row) * args.grid.width * size_of(args.x.dtype);
 #pragma unroll
     for (int stripe = 0; stripe < kStripes; ++stripe) {
-      const auto addend = addends[stripe];
+      const auto addend = Gated ? residual.get(args.addend.dtype, addends, columns, stripe)
+                                : load_floats<kRun>(args.addend.dtype, addends, columns.read[stripe]);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) x[stripe][i] += addend[i];
-      if (thread.owns(columns[stripe])) {
-        store_floats(args.x.dtype, args.out, u64(thread.row) * args.grid.width + columns[stripe], x[stripe]);
-      }
+      if (thread.owns(columns[stripe])) store_floats(args.x.dtype, out, columns[stripe], x[stripe]);
     }
   });
 }
@@ -119,8 +121,6 @@ KITCHEN_DEVICE void normalize(const NormArgs& args) {
 KITCHEN_NORM(adaln, 64, MeanAndVariance<false>, false, false)
 KITCHEN_NORM(rms_adaln, 64, MeanSquare, false, false)
 KITCHEN_NORM(rms_gated_residual, 80, MeanSquare, true, false)
-KITCHEN_NORM(adaln_x, 80, MeanAndVariance<false>, false, false, true)
-KITCHEN_NORM(rms_adaln_x, 80, MeanSquare, false, false, true)
 // For rows that are ragged, or take many steps.
 KITCHEN_NORM(adaln_any, 128, MeanAndVariance<true>, false, true)
 KITCHEN_NORM(rms_adaln_any, 128, MeanSquare, false, true)

@@ -28,24 +28,28 @@ struct Anything {
   static KITCHEN_DEVICE Activation activation(const QuantizeRowsArgs& args) { return args.activation; }
 };
 
-// Fetches both halves before any arithmetic.
+// For 16-bit input: fetches both halves before any arithmetic.
 KITCHEN_DEVICE Share<kRun> read_gated(Activation activation, const QuantizeRowsArgs& args, const u8* row,
                                       const Columns& columns) {
   Share<kRun> z;
-  with_float_dtype(args.x.dtype, [&](Dtype dtype) KITCHEN_INLINE {
-    const Prefetched<kRun> lefts(dtype, row, columns),
-        rights(dtype, row + args.grid.width * size_of(dtype), columns);
+  const auto read = [&](Dtype dtype) KITCHEN_INLINE {
+    const u8* const right_half = row + args.grid.width * size_of(dtype);
+    Prefetched<kRun> lefts, rights;
+    lefts.fetch(dtype, row, columns);
+    rights.fetch(dtype, right_half, columns);
 #pragma unroll
     for (int stripe = 0; stripe < kStripes; ++stripe) {
       schedule_barrier();
-      const auto left = lefts[stripe], right = rights[stripe];
+      const auto left = lefts.get(dtype, row, columns, stripe);
+      const auto right = rights.get(dtype, right_half, columns, stripe);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
         z[stripe][i] =
             settled(activation == Activation::swiglu ? swiglu(left[i], right[i]) : situ(left[i], right[i]));
       }
     }
-  });
+  };
+  args.x.dtype == Dtype::bf16 ? read(Dtype::bf16) : read(Dtype::f16);
   return z;
 }
 

@@ -78,11 +78,11 @@ KITCHEN_DEVICE void round_stochastically(const Fp8Args& args) {
 
 }  // namespace
 
-KITCHEN_KERNEL(quantize_e4m3, kFlatThreads, 8, Fp8Args) { quantize<Dtype::e4m3>(args); }
-KITCHEN_KERNEL(quantize_e5m2, kFlatThreads, 8, Fp8Args) { quantize<Dtype::e5m2>(args); }
-KITCHEN_KERNEL(dequantize_e4m3, kFlatThreads, 8, Fp8Args) { dequantize<Dtype::e4m3>(args); }
-KITCHEN_KERNEL(dequantize_e5m2, kFlatThreads, 8, Fp8Args) { dequantize<Dtype::e5m2>(args); }
-KITCHEN_KERNEL(stochastic_e4m3, kFlatThreads, 8, Fp8Args) { round_stochastically<Dtype::e4m3>(args); }
-KITCHEN_KERNEL(stochastic_e5m2, kFlatThreads, 8, Fp8Args) { round_stochastically<Dtype::e5m2>(args); }
+KITCHEN_KERNEL(quantize_e4m3, kFlatThreads, 6, Fp8Args) { quantize<Dtype::e4m3>(args); }
+KITCHEN_KERNEL(quantize_e5m2, kFlatThreads, 6, Fp8Args) { quantize<Dtype::e5m2>(args); }
+KITCHEN_KERNEL(dequantize_e4m3, kFlatThreads, 6, Fp8Args) { dequantize<Dtype::e4m3>(args); }
+KITCHEN_KERNEL(dequantize_e5m2, kFlatThreads, 6, Fp8Args) { dequantize<Dtype::e5m2>(args); }
+KITCHEN_KERNEL(stochastic_e4m3, kFlatThreads, 6, Fp8Args) { round_stochastically<Dtype::e4m3>(args); }
+KITCHEN_KERNEL(stochastic_e5m2, kFlatThreads, 6, Fp8Args) { round_stochastically<Dtype::e5m2>(args); }
 
 }  // namespace kitchen

@@ -44,7 +44,7 @@ KITCHEN_DEVICE void quantize(const Int8Args& args) {
 }  // namespace
 
 // *largest starts at zero. Magnitudes, NaN included, order as their bits do.
-KITCHEN_KERNEL(largest_magnitude, kFlatThreads, 8, Int8Args) {
+KITCHEN_KERNEL(largest_magnitude, kFlatThreads, 6, Int8Args) {
   constexpr int kWaves = kFlatThreads / kWaveSize;
   static KITCHEN_SHARED float of_wave[kWaves];
   float largest = 0.0f;
@@ -64,7 +64,7 @@ KITCHEN_KERNEL(largest_magnitude, kFlatThreads, 8, Int8Args) {
 KITCHEN_KERNEL(quantize_tensor, kFlatThreads, 6, Int8Args) { quantize<false>(args); }
 KITCHEN_KERNEL(quantize_tensor_stochastic, kFlatThreads, 6, Int8Args) { quantize<true>(args); }
 
-KITCHEN_KERNEL(dequantize_int8, kFlatThreads, 8, Int8Args) {
+KITCHEN_KERNEL(dequantize_int8, kFlatThreads, 6, Int8Args) {
   with_flat_share(args.grid, [&](auto share) KITCHEN_INLINE {
     const auto codes = share.read_bytes(args.x);
     const float scale = args.scales.data[scale_index(args.scales, share.first)];

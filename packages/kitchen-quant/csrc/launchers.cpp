@@ -72,7 +72,8 @@ RowOperand operand_of(Address data, const Layout& layout) {
 }
 
 const char* quantizer_for(const QuantizeRowsArgs& args) {
-  if (args.grid.steps > 1 || args.seed) return "quantize_any";
+  const bool gated = args.activation == Activation::swiglu || args.activation == Activation::situ;
+  if (args.grid.steps > 1 || args.seed || (gated && args.x.dtype == Dtype::f32)) return "quantize_any";
   if (args.activation == Activation::rms_norm) return "quantize_rms_norm";
   if (args.modulation) return args.activation == Activation::none ? "quantize_modulated" : "quantize_any";
   constexpr const char* kKernels[] = {"quantize_plain", "quantize_gelu_tanh", "quantize_swiglu",

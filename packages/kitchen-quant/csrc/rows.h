@@ -142,30 +142,26 @@ KITCHEN_DEVICE void combine_with(Share<Run>& share, Dtype dtype, const u8* row, 
   }
 }
 
-// Runs that are needed later. If `early`, 16-bit ones are loaded at once and wait packed. fp32 ones would
-// take too many registers, and are always loaded when asked for.
+// Runs that are needed later. 16-bit ones are loaded by fetch() and wait packed. fp32 ones would take too
+// many registers, and are loaded by get().
 template <int Run>
 class Prefetched {
  public:
-  KITCHEN_DEVICE Prefetched(Dtype dtype, const u8* row, const Columns& columns, bool early = true)
-      : dtype_(dtype), early_(early && dtype != Dtype::f32), row_(row), columns_(columns) {
-    if (!early_) return;
+  KITCHEN_DEVICE void fetch(Dtype dtype, const u8* row, const Columns& columns) {
+    if (dtype == Dtype::f32) return;
 #pragma unroll
     for (int stripe = 0; stripe < kStripes; ++stripe) {
       pairs_[stripe] = load<Packed<u32, Run / 2>>(row + columns.read[stripe] * 2);
     }
   }
 
-  KITCHEN_DEVICE Packed<float, Run> operator[](int stripe) const {
-    return early_ ? unpack_all<Run>(dtype_, pairs_[stripe])
-                  : load_floats<Run>(dtype_, row_, columns_.read[stripe]);
+  KITCHEN_DEVICE Packed<float, Run> get(Dtype dtype, const u8* row, const Columns& columns,
+                                        int stripe) const {
+    if (dtype == Dtype::f32) return load_floats<Run>(Dtype::f32, row, columns.read[stripe]);
+    return unpack_all<Run>(dtype, pairs_[stripe]);
   }
 
  private:
-  Dtype dtype_;
-  bool early_;
-  const u8* row_;
-  const Columns& columns_;
   Packed<u32, Run / 2> pairs_[kStripes];
 };
 

@@ -67,8 +67,8 @@ struct Fp8 {
 
   static KITCHEN_DEVICE u32 nearest(float x) {
     const float magnitude = fmin(fabs(x), kLargest);
-    const auto binade =
-        bit_cast<float>(greater(bit_cast<u32>(magnitude) & 0x7f800000u, bit_cast<u32>(kSmallestNormal)));
+    const auto binade = bit_cast<float>(
+        greater(bit_cast<u32>(magnitude) & 0x7f800000u, bit_cast<u32>(float{kSmallestNormal})));
     // The last place of binade * kLift is one FP8 step, so the sum rounds as FP8 does.
     constexpr float kLift = 1 << (23 - kMantissaBits);
     return finish(rebiased(fma(binade, -kLift, fma(binade, kLift, magnitude))), x);

@@ -141,7 +141,9 @@ def quantize_int8_tensorwise(
     name = "quantize_int8_tensorwise"
     if isinstance(scale, str) and scale == "recalculate":
         scale = None
-    elif scale is not None and not isinstance(scale, Tensor):
+    elif isinstance(scale, Tensor):
+        scale = scale if scale.is_complex() else scale.float()
+    elif scale is not None:
         if not isinstance(scale, (int, float)) or not 1e-37 <= scale <= 1e37:
             allowed = "a number from 1e-37 to 1e37, a tensor, None or 'recalculate'"
             _checks.refuse(name, "scale", repr(scale), allowed)
