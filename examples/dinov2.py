@@ -22,33 +22,13 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModel
 
 import kitchen_core as ck
+import kitchen_models as km
 
 PATCH = 14
 # ImageNet's, with which the model was trained.
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # The class token gathers the whole picture, so its block attends, and is attended, exactly.
 CLASS_BLOCK = (0, 1)
-
-
-class Int8Linear(nn.Module):
-    def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        self.group = next(size for size in (256, 64, 16) if linear.in_features % size == 0)
-        self.codes, self.scales = ck.quantize_int8_convrot_weight(linear.weight, self.group)
-        self.bias = linear.bias
-
-    def forward(self, x: Tensor) -> Tensor:
-        return ck.int8_linear(
-            x, self.codes, self.scales, self.bias, x.dtype, convrot=True, convrot_groupsize=self.group
-        )
-
-
-def quantize_linears(module: nn.Module) -> None:
-    for name, child in module.named_children():
-        if isinstance(child, nn.Linear):
-            setattr(module, name, Int8Linear(child))
-        else:
-            quantize_linears(child)
 
 
 def sol_attention(
@@ -102,13 +82,15 @@ def main() -> None:
     pixels = load_picture(arguments.picture, arguments.side).to(device, dtype)
     model = AutoModel.from_pretrained(arguments.model).to(device, dtype).eval()
     quantized = copy.deepcopy(model)
-    quantize_linears(quantized.encoder)
+    print(km.quantize(quantized))
 
     tokens = (arguments.side // PATCH) ** 2 + 1
     print(f"{tokens} tokens, {dtype}, on {torch.cuda.get_device_name(device) if pixels.is_cuda else device}")
     x = pixels.new_empty(1, tokens, model.config.hidden_size)
     heads = x.unflatten(-1, (model.config.num_attention_heads, -1))
-    print(ck.explain(next(layer for layer in quantized.modules() if isinstance(layer, Int8Linear)), x))
+    print(
+        ck.explain(next(layer for layer in quantized.modules() if isinstance(layer, km.QuantizedLinear)), x)
+    )
     print(ck.explain(ck.sol_attn, heads, heads, heads))
 
     expected, float_ms = forward(model, pixels)

@@ -1,11 +1,33 @@
 """Kitchen for whole models: quantized layers, checkpoints, diffusers and ComfyUI."""
 
+from kitchen_models._attention import Attention
+from kitchen_models._checkpoint.convert import ConvertedLayer, convert_checkpoint
 from kitchen_models._checkpoint.errors import CheckpointError
 from kitchen_models._checkpoint.reader import Checkpoint
 from kitchen_models._checkpoint.weight import QuantizedWeight
+from kitchen_models._checkpoint.writer import save_checkpoint
+from kitchen_models._diffusers.optimize import optimize
+from kitchen_models._diffusers.single_file import from_single_file
+from kitchen_models._distributed import ring_attention, ulysses_attention
+from kitchen_models._linear import QuantizedLinear
+from kitchen_models._load import load
+from kitchen_models._quantize import quantize
+from kitchen_models._report import Report
 
 __all__ = [
+    "Attention",
     "Checkpoint",
     "CheckpointError",
+    "ConvertedLayer",
+    "QuantizedLinear",
     "QuantizedWeight",
+    "Report",
+    "convert_checkpoint",
+    "from_single_file",
+    "load",
+    "optimize",
+    "quantize",
+    "ring_attention",
+    "save_checkpoint",
+    "ulysses_attention",
 ]

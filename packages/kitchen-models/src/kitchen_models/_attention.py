@@ -1,0 +1,164 @@
+"""Sends a model's calls of `scaled_dot_product_attention` to Kitchen's attention."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+import kitchen_core as ck
+from kitchen_core import _checks
+from kitchen_core._ops.attention_plan import MAX_HEAD_DIM
+from kitchen_core._ops.key_order import BLOCK
+from kitchen_core._ops.sol_attn import TOKEN_BUDGETS
+from kitchen_models._kernels import worth_calling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    """Which attention a model uses. It is dense, in INT8, but with a `tau` long sequences are sparse."""
+
+    # Sol-Attn's threshold. Larger is quicker and less exact.
+    tau: float | None = None
+    # The first steps of each generation, which lay out the picture, stay dense.
+    dense_steps: int = 0
+    # Conditioning tokens, which attend and are attended exactly: slice(512), or slice(-512, None) at the end.
+    exact_tokens: slice | None = None
+    token_aug: int = 0
+    # Calls with fewer keys stay dense, and with PyTorch.
+    sparse_from: int = 12288
+    int8_from: int = 1024
+
+    def __post_init__(self) -> None:
+        if self.tau is not None:
+            _checks.finite("Attention", "tau", self.tau)
+        for name in ("dense_steps", "sparse_from", "int8_from"):
+            if type(value := getattr(self, name)) is not int or value < 0:
+                _checks.refuse("Attention", name, repr(value), "an integer of at least 0")
+        _checks.one_of("Attention", "token_aug", self.token_aug, TOKEN_BUDGETS)
+        tokens = self.exact_tokens
+        if tokens is not None and not (
+            isinstance(tokens, slice)
+            and tokens.step in (None, 1)
+            and all(end is None or type(end) is int for end in (tokens.start, tokens.stop))
+        ):
+            _checks.refuse("Attention", "exact_tokens", repr(tokens), "a slice of integers, with no step")
+        for name in ("dense_steps", "exact_tokens", "token_aug") if self.tau is None else ():
+            if value := getattr(self, name):
+                _checks.refuse("Attention", name, repr(value), "left out unless there is a tau")
+
+
+class Router:
+    """An `Attention`, and how far the generation has come. A pipeline's denoisers share one."""
+
+    def __init__(self, settings: Attention) -> None:
+        self.settings = settings
+        self.early = settings.dense_steps > 0
+        self._step, self._time, self._direction = 0, math.nan, 0.0
+
+    def note_timestep(self, time: float) -> None:
+        """A repeat is the same step, as in guidance. Time runs one way, so a turn starts a new generation."""
+        change = time - self._time
+        if math.isnan(change) or change * self._direction < 0:
+            self._step = 0
+        elif change:
+            self._step, self._direction = self._step + 1, change
+        self._time = time
+        self.early = self._step < self.settings.dense_steps
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor | None:
+        """PyTorch's signature. None leaves the call to PyTorch."""
+        if dropout_p or is_causal or not _is_plain(query, key, value, enable_gqa):
+            return None
+        settings, keys = self.settings, key.shape[2]
+        sparse = (
+            settings.tau is not None
+            and not self.early
+            and keys >= settings.sparse_from
+            and keys == query.shape[2]
+            and (attn_mask is None or _masks_keys_only(attn_mask, keys))
+            and worth_calling("sol_attn", query.device)
+        )
+        if not (sparse or (keys >= settings.int8_from and worth_calling("int8_attention", query.device))):
+            return None
+        kind = query.device.type
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
+        if not torch.is_autocast_enabled(kind) and not dtype == key.dtype == value.dtype:
+            return None
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        if sparse:
+            return self._sparse(query, key, value, attn_mask, scale)
+        return ck.int8_attention(query, key, value, scale=scale, attn_mask=attn_mask)
+
+    def _sparse(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+        settings, tokens = self.settings, q.shape[2]
+        assert settings.tau is not None
+        if (repeats := q.shape[1] // k.shape[1]) > 1:
+            k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
+        sinks = _blocks(settings.exact_tokens, tokens)
+        bias = None if mask is None else mask.reshape(-1, tokens)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        out = ck.sol_attn(q, k, v, settings.tau, scale, sinks, sinks, bias, token_aug=settings.token_aug)
+        return out.transpose(1, 2)
+
+
+class Routing(TorchFunctionMode):
+    """Within it, this thread's attention goes through the router."""
+
+    def __init__(self, router: Router) -> None:
+        super().__init__()
+        self.router = router
+
+    def __torch_function__(
+        self, func: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.scaled_dot_product_attention:
+            out = self.router.attend(*args, **kwargs)
+            if out is not None:
+                return out
+        # The compiler cannot trace this one method from inside a mode.
+        return (torch.unflatten if func is Tensor.unflatten else func)(*args, **kwargs)
+
+
+def _is_plain(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
+    return (
+        q.ndim == k.ndim == 4
+        and k.shape == v.shape
+        and q.dtype in _checks.FLOATS
+        and not q.is_meta
+        and q.numel() > 0
+        and k.numel() > 0
+        and q.shape[0] == k.shape[0]
+        and q.shape[3] == k.shape[3] <= MAX_HEAD_DIM
+        and (q.shape[1] % k.shape[1] == 0 if grouped else q.shape[1] == k.shape[1])
+    )
+
+
+def _masks_keys_only(mask: Tensor, keys: int) -> bool:
+    return mask.shape[-1:] == (keys,) and all(extent == 1 for extent in mask.shape[-3:-1])
+
+
+def _blocks(tokens: slice | None, length: int) -> tuple[int, int] | None:
+    """The blocks that hold any of the tokens."""
+    if tokens is None:
+        return None
+    start, stop = (
+        default if end is None else max(0, length + end) if end < 0 else min(end, length)
+        for end, default in ((tokens.start, 0), (tokens.stop, length))
+    )
+    return (start // BLOCK, -(-stop // BLOCK)) if start < stop else None

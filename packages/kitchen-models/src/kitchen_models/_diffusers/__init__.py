@@ -1,0 +1,1 @@
+"""Kitchen inside diffusers. Importing this does not import diffusers."""

@@ -1,0 +1,154 @@
+"""Builds a diffusers model from a ComfyUI checkpoint.
+
+diffusers renames the weights, splits fused ones and swaps halves, but knows nothing of scales. So its
+converter gets a stand-in for each quantized weight, a list of row numbers. Codes and scales follow the rows.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from kitchen_core import _checks
+from kitchen_models._checkpoint.errors import CheckpointError
+from kitchen_models._checkpoint.reader import Checkpoint
+from kitchen_models._checkpoint.weight import QuantizedWeight
+from kitchen_models._load import Entry, assign, check_fit, find_prefix, targets_of
+
+_OP = "from_single_file"
+_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+class _Rows(Tensor):
+    """int64 (N, 2): for each row, the number of its weight and its place there."""
+
+
+def from_single_file(
+    model_class: type[_Model],
+    path: str | os.PathLike[str],
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    *,
+    subfolder: str | None = None,
+    dtype: torch.dtype = torch.bfloat16,
+    **converter_options: Any,
+) -> _Model:
+    """Like diffusers' `from_single_file`, but it keeps the scales and rotations of INT8 and FP8 layers.
+
+    `config` and `subfolder` name a repository or folder with the model's config.json; a dict will do too.
+    `converter_options` go to diffusers' converter of names, such as MiniMax H3's `qkv_layout`.
+    """
+    from accelerate import init_empty_weights  # type: ignore[import-untyped]
+    from diffusers import ModelMixin
+
+    if not (isinstance(model_class, type) and issubclass(model_class, ModelMixin)):
+        _checks.refuse(_OP, "model_class", repr(model_class), "a diffusers model class")
+    _checks.one_of(_OP, "dtype", dtype, _checks.FLOATS)
+    builder: Any = model_class
+    with Checkpoint(path) as checkpoint:
+        if not isinstance(config, Mapping):
+            config = builder.load_config(os.fspath(config), subfolder=subfolder)
+        with init_empty_weights(include_buffers=False):
+            model = builder.from_config(config)
+        _set_dtypes(model, dtype)
+        targets = targets_of(model)
+        prefix = find_prefix(checkpoint, targets)
+        renamed = not all(prefix + key in checkpoint for key in targets)
+        if renamed:
+            prefix = next((p for p in _PREFIXES if any(key.startswith(p) for key in checkpoint)), "")
+        entries = {
+            key.removeprefix(prefix): checkpoint[key]
+            for key in checkpoint
+            if key.startswith(prefix) and ".comfy_attention." not in key
+        }
+    if renamed:
+        entries = _in_diffusers_layout(model, entries, converter_options)
+    ignored = model._keys_to_ignore_on_load_unexpected or ()
+    shapes = {
+        key: tuple((entry.codes if isinstance(entry, QuantizedWeight) else entry).shape)
+        for key, entry in entries.items()
+        if key in targets or not any(re.search(pattern, key) for pattern in ignored)
+    }
+    check_fit(path, shapes, targets, strict=True)
+    assign(model, shapes, entries.pop, _outside_blocks(model))
+    return model.eval()
+
+
+def _set_dtypes(model: Any, dtype: torch.dtype) -> None:
+    """Those that `from_pretrained` gives. Buffers that the model computes for itself stay as they are."""
+    in_fp32 = set(model._keep_in_fp32_modules or ())
+    for key, tensor in targets_of(model).items():
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(torch.float32 if in_fp32 & set(key.split(".")) else dtype)
+
+
+def _outside_blocks(model: Any) -> set[str]:
+    """Embedders and heads are dequantized: models and pipelines cast their inputs to those weights' dtype."""
+    kinds = {*(model._no_split_modules or ()), *model._repeated_blocks}
+    blocks = tuple(f"{name}." for name, module in model.named_modules() if type(module).__name__ in kinds)
+    return {name for name, _ in model.named_modules() if blocks and not name.startswith(blocks)}
+
+
+def _converter_of(model: nn.Module) -> Any:
+    from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES as classes
+
+    known: Any = (classes[base.__name__] for base in type(model).__mro__ if base.__name__ in classes)
+    return next((entry["checkpoint_mapping_fn"] for entry in known), None)
+
+
+def _in_diffusers_layout(
+    model: Any, entries: dict[str, Entry], options: Mapping[str, Any]
+) -> dict[str, Entry]:
+    """Empties `entries`, so that a weight which is split or reordered is never held twice for long."""
+    convert = _converter_of(model)
+    if convert is None:
+        return entries
+    weights: dict[int, QuantizedWeight] = {}
+    state: dict[str, Tensor] = {}
+    for number, key in enumerate(list(entries)):
+        entry = entries.pop(key)
+        if not isinstance(entry, QuantizedWeight):
+            state[key] = entry
+        elif entry.codes.ndim != 2:
+            state[key] = entry.dequantize()
+        else:
+            weights[number], rows = entry, torch.arange(len(entry.codes))
+            state[key] = torch.stack((torch.full_like(rows, number), rows), 1).as_subclass(_Rows)
+    try:
+        converted = convert(checkpoint=state, config=dict(model.config), **options)
+    except (LookupError, RuntimeError) as error:
+        name = type(model).__name__
+        raise CheckpointError(f"diffusers cannot convert this file to a {name}: {error!r}") from error
+
+    uses: dict[int, list[tuple[str, Tensor]]] = {}
+    for key, value in converted.items():
+        if not isinstance(value, _Rows):
+            entries[key] = value
+            continue
+        value = value.as_subclass(Tensor)
+        if value.dtype != torch.int64 or value.shape[1:] != (2,) or len(value[:, 0].unique()) != 1:
+            raise CheckpointError(
+                f"diffusers makes {key} by more than picking rows of one weight, "
+                "so it cannot stay quantized: run `kitchen convert --to bf16` first"
+            )
+        uses.setdefault(int(value[0, 0]), []).append((key, value[:, 1]))
+    for number, parts in uses.items():
+        weight = weights.pop(number)
+        entries.update({key: _pick(weight, rows) for key, rows in parts})
+    return entries
+
+
+def _pick(weight: QuantizedWeight, rows: Tensor) -> QuantizedWeight:
+    if torch.equal(rows, torch.arange(len(weight.codes))):
+        return weight
+    # Each part owns its scales: safetensors refuses to save shared tensors.
+    return replace(
+        weight,
+        codes=weight.codes.view(torch.uint8)[rows].view(weight.codes.dtype),
+        scale=weight.scale[rows] if weight.scale.ndim else weight.scale.clone(),
+        input_scale=None if weight.input_scale is None else weight.input_scale.clone(),
+    )

@@ -1,0 +1,333 @@
+"""optimize() on small models from the real diffusers."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import kitchen_core as ck
+import kitchen_models as km
+from kitchen_core._op import recording
+from measures import nrmse, same_bits
+from models.tiny import INT8_ALWAYS, denoise, diffusers, op_counts, varied, wan, wan_inputs, wan_vae
+
+SPARSE_ALWAYS = km.Attention(tau=1.0, sparse_from=0, int8_from=0)
+
+
+@pytest.mark.parametrize("attention", [INT8_ALWAYS, SPARSE_ALWAYS], ids=["dense", "sparse"])
+def test_wan_matches_its_float_version(backend, attention):
+    model, inputs = wan(), wan_inputs(frames=3 if attention.tau is None else 11)
+    expected = denoise(model, inputs)
+    km.optimize(model, attention=attention)
+    model.to(backend.device, torch.float16)
+    inputs = {name: x.to(backend.device, torch.float16) for name, x in inputs.items()}
+    with backend.running() as calls:
+        out = denoise(model, inputs)
+    assert nrmse(out.cpu(), expected) < 0.01
+    counts, sparse = op_counts(calls), 2 * (attention.tau is not None)
+    assert (counts["int8_gemm"], counts["adaln"]) == (20, 6)
+    assert (counts["sol_attn"], counts["int8_attention"]) == (sparse, 4 - sparse)
+    assert any("rope" in name for name in counts)
+
+
+@pytest.mark.matrix
+def test_wan_vae_matches_its_float_version(backend):
+    vae, video, latents = wan_vae(), torch.rand(1, 3, 5, 8, 8) * 2 - 1, torch.randn(1, 4, 3, 2, 2)
+    with torch.no_grad():
+        expected = vae.encode(video).latent_dist.mean, vae.decode(latents).sample
+        km.optimize(vae.to(backend.device, torch.float16))
+        with backend.running() as calls:
+            encoded = vae.encode(video.to(backend.device, torch.float16)).latent_dist.mean
+            decoded = vae.decode(latents.to(backend.device, torch.float16)).sample
+    assert nrmse(encoded.cpu(), expected[0]) < 0.005
+    assert nrmse(decoded.cpu(), expected[1]) < 0.005
+    assert decoded.is_contiguous()
+    assert set(op_counts(calls)) == {"fp16_conv3d", "rms_norm_silu_pad3d", "rms_norm_silu_pad3d_out"}
+
+
+def test_rdna2_keeps_pytorch_for_convolutions_and_fp8_products(simulated):
+    if not simulated.name.startswith("gfx10"):
+        pytest.skip("it has these kernels")
+    vae, layer, latents, x = wan_vae(), torch.nn.Linear(16, 8), torch.randn(1, 4, 2, 2, 2), torch.randn(3, 16)
+    with torch.no_grad(), recording() as calls:
+        expected = vae.decode(latents).sample, layer(x)
+        km.optimize(vae.half())
+        km.quantize(layer, "fp8")
+        with pytest.warns(ck.FallbackWarning, match="PyTorch in place of fp16_conv3d"):
+            assert nrmse(vae.decode(latents.half()).sample, expected[0]) < 0.005
+        with pytest.warns(ck.FallbackWarning, match="PyTorch in place of scaled_mm_fp8"):
+            assert nrmse(layer(x), expected[1]) < 0.05
+    assert {call.choice.backend for call in calls} == {"hip"}
+
+
+@pytest.mark.parametrize("kind", ["batch", "timestep-per-token", "image", "fused-qkv", "no-cross-norm"])
+def test_fused_wan_blocks_are_exact(kind):
+    changes = {
+        "image": {"image_dim": 16, "added_kv_proj_dim": 128},
+        "no-cross-norm": {"cross_attn_norm": False},
+    }
+    model, inputs = wan(**changes.get(kind, {})), wan_inputs(batch=2)
+    if kind == "timestep-per-token":
+        inputs["timestep"] = torch.rand(2, 75) * 1000
+    elif kind == "image":
+        inputs["encoder_hidden_states"] = torch.randn(2, 512, 32)
+        inputs["encoder_hidden_states_image"] = torch.randn(2, 5, 16)
+    elif kind == "fused-qkv":
+        model.fuse_qkv_projections()
+    expected = denoise(model, inputs)
+    report = km.optimize(model, linears=None, attention=None)
+    assert report.changed == dict.fromkeys(["blocks.0", "blocks.1"], "fused AdaLN and RoPE")
+    assert 0 < nrmse(denoise(model, inputs), expected) < 2e-6
+
+
+def h3_vae():
+    return varied(
+        diffusers.AutoencoderKLMiniMaxH3(
+            block_out_channels=(8, 16, 16), layers_per_block=1, spatial_downsample_factors=(2, 2, 1),
+            temporal_downsample_factors=(2, 2, 1), norm_num_groups=4, decoder_num_layers=1,
+            decoder_num_attention_heads=1,
+        )
+    )  # fmt: skip
+
+
+VAES = {
+    "wan-2.1": wan_vae,
+    "wan-2.2": lambda: wan_vae(is_residual=True, patch_size=2, in_channels=12, out_channels=12),
+    "qwen-image": lambda: wan_vae(diffusers.AutoencoderKLQwenImage),
+    "h3": h3_vae,
+}
+
+
+@pytest.mark.parametrize("name", VAES)
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-5), (torch.float16, 5e-3)])
+def test_every_vae_keeps_its_causal_padding_and_cache(name, dtype, error):
+    vae, video = VAES[name](), torch.rand(2, 3, 9, 16, 16) * 2 - 1
+
+    def round_trip(video):
+        latents = vae.encode(video).latent_dist.mean
+        return latents, latents if name == "h3" else vae.decode(latents).sample
+
+    with torch.no_grad():
+        expected = round_trip(video)
+        report = km.optimize(vae.to(dtype))
+        with recording() as calls:
+            found = round_trip(video.to(dtype))
+    assert all(nrmse(a, b) < error for a, b in zip(found, expected, strict=True))
+    assert ("fp16_conv3d" in op_counts(calls)) == (dtype == torch.float16)
+    assert ("encoder.conv_in" in report.kept) == (dtype == torch.float32)
+    assert any("norm" in op for op in op_counts(calls))
+    # As a user who forgets no_grad does.
+    assert nrmse(round_trip(video[:1].to(dtype))[1], expected[1][:1]) < error
+
+
+def test_a_tiled_decode_and_one_under_autocast():
+    vae, latents = wan_vae(scale_factor_spatial=4), torch.randn(1, 4, 2, 5, 5)
+    vae.enable_tiling(16, 16, 12, 12)
+    with torch.no_grad():
+        expected = vae.decode(latents).sample
+        km.optimize(vae)
+        assert nrmse(vae.decode(latents).sample, expected) < 1e-5
+        with torch.autocast("cpu", torch.float16), recording() as calls:
+            assert nrmse(vae.decode(latents).sample, expected) < 5e-3
+    assert "fp16_conv3d" in op_counts(calls)
+
+
+def flux():
+    model = diffusers.FluxTransformer2DModel(
+        in_channels=4, num_layers=1, num_single_layers=1, attention_head_dim=32, num_attention_heads=2,
+        joint_attention_dim=16, pooled_projection_dim=16, axes_dims_rope=(8, 12, 12),
+    )  # fmt: skip
+    return model, {
+        "hidden_states": torch.randn(1, 20, 4), "encoder_hidden_states": torch.randn(1, 6, 16),
+        "pooled_projections": torch.randn(1, 16), "timestep": torch.tensor([0.5]),
+        "img_ids": torch.rand(20, 3) * 4, "txt_ids": torch.zeros(6, 3),
+    }  # fmt: skip
+
+
+def unet():
+    model = diffusers.UNet2DConditionModel(
+        block_out_channels=(32,), down_block_types=("DownBlock2D",), up_block_types=("UpBlock2D",),
+        layers_per_block=1, cross_attention_dim=16, attention_head_dim=2,
+    )  # fmt: skip
+    return model, {
+        "sample": torch.randn(1, 4, 6, 6), "timestep": 5, "encoder_hidden_states": torch.randn(1, 7, 16),
+        "encoder_attention_mask": torch.arange(7)[None] < 4,
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("build", [flux, unet])
+def test_other_denoisers(build):
+    model, inputs = build()
+    expected = denoise(varied(model), inputs)
+    km.optimize(model, attention=INT8_ALWAYS)
+    with recording() as calls:
+        assert nrmse(denoise(model, inputs), expected) < 0.01
+    assert op_counts(calls)["int8_attention"] == 2
+    assert op_counts(calls)["int8_gemm"] >= 10
+
+
+def test_a_pipeline_is_dense_in_the_first_steps_of_every_generation():
+    vae = wan_vae(scale_factor_spatial=4, scale_factor_temporal=2)
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    pipe = diffusers.WanPipeline(None, None, vae, scheduler, wan(num_layers=1), wan(num_layers=1), 0.5)
+    pipe.set_progress_bar_config(disable=True)
+    prompt, negative = torch.randn(2, 1, 9, 32)
+
+    def generate():
+        return pipe(
+            prompt_embeds=prompt, negative_prompt_embeds=negative, height=32, width=32, num_frames=3,
+            num_inference_steps=4, output_type="pt", generator=torch.Generator().manual_seed(0),
+        ).frames  # fmt: skip
+
+    expected = generate()
+    km.optimize(pipe, attention=km.Attention(tau=1.0, dense_steps=3, sparse_from=0, int8_from=10))
+    report = km.optimize(pipe, attention=km.Attention(tau=1.0, dense_steps=1, sparse_from=0, int8_from=10))
+    assert "transformer_2.blocks.0.attn1" in report.changed
+    for _ in range(2):
+        with recording() as calls:
+            assert nrmse(generate(), expected) < 0.02
+        # Guidance runs the model twice a step, and the second model takes over half-way.
+        kinds = [call.op.name for call in calls if call.op.name in ("int8_attention", "sol_attn")]
+        assert kinds == ["int8_attention"] * 2 + ["sol_attn"] * 6
+        assert "rms_norm_silu_pad3d_out" in op_counts(calls)
+    km.optimize(pipe, attention=None)
+    with recording() as calls:
+        generate()
+    assert not {"int8_attention", "sol_attn"} & set(op_counts(calls))
+
+
+def test_a_copy_is_independent():
+    model, inputs = wan(num_layers=1), wan_inputs()
+    km.optimize(model, attention=km.Attention(tau=1.0, dense_steps=1, int8_from=0))
+    twin, expected = copy.deepcopy(model), denoise(model, inputs)
+    model.to("meta")
+    assert same_bits(denoise(twin, inputs), expected)
+
+
+@pytest.mark.parametrize("attention", [INT8_ALWAYS, SPARSE_ALWAYS], ids=["dense", "sparse"])
+def test_compiles_as_one_graph(attention):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model, inputs = wan(num_layers=1).to(device), {name: x.to(device) for name, x in wan_inputs().items()}
+    km.optimize(model, attention=attention)
+    with recording() as expected_calls:
+        expected = denoise(model, inputs)
+    torch.compiler.reset()
+    model.compile_repeated_blocks(fullgraph=True, backend="aot_eager")
+    with recording() as calls:
+        assert nrmse(denoise(model, inputs), expected) < 1e-3
+    assert op_counts(calls) == op_counts(expected_calls)
+
+
+def offload(model, kind, device):
+    from accelerate import cpu_offload, cpu_offload_with_hook
+
+    if kind == "model":
+        cpu_offload_with_hook(model, device)
+    elif kind == "sequential":
+        cpu_offload(model, device, offload_buffers=True)
+    else:
+        groups = {"num_blocks_per_group": 1} if kind == "block_level" else {}
+        model.enable_group_offload(device, offload_type=kind, use_stream=device.type == "cuda", **groups)
+
+
+@pytest.mark.parametrize("kind", ["model", "sequential", "block_level", "leaf_level"])
+@pytest.mark.parametrize("linears", ["int8-convrot", "fp8"])
+def test_survives_offloading(kind, linears):
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    model, vae = wan().half(), wan_vae().half()
+    inputs = {name: x.to(device) for name, x in wan_inputs(torch.float16, side=4).items()}
+    km.optimize(model, linears=linears, attention=INT8_ALWAYS)
+    km.optimize(vae)
+
+    @torch.no_grad()
+    def run():
+        return vae.decode(denoise(model, inputs)).sample
+
+    model.to(device), vae.to(device)
+    expected = run()
+    for module in (model, vae):
+        offload(module.cpu(), kind, device)
+    if kind == "sequential":
+        assert model.blocks[0].attn1.to_q.weight.is_meta
+    for _ in range(2):
+        assert same_bits(run(), expected)
+
+
+@pytest.mark.parametrize("kind", ["sequential", "block_level"])
+def test_offloading_must_come_second(kind):
+    model = wan()
+    offload(model, kind, torch.device("cpu"))
+    for call in (km.optimize, km.quantize):
+        with pytest.raises(ck.ArgumentError, match="before you enable offloading"):
+            call(model)
+
+
+def add_lora(model, **options):
+    from peft import LoraConfig
+
+    torch.manual_seed(0)
+    targets = ["to_q", "to_v", "to_out.0", "net.0.proj", "net.2"]
+    model.add_adapter(
+        LoraConfig(r=4, lora_alpha=4, target_modules=targets, init_lora_weights=False, **options)
+    )
+
+
+@pytest.mark.parametrize(
+    ("linears", "first", "options"),
+    [
+        ("int8-convrot", False, {}),
+        ("int8-convrot", True, {}),
+        ("int8-convrot", False, {"use_dora": True}),
+        ("fp8", False, {}),
+    ],
+)
+def test_lora_works_unmerged_and_refuses_to_merge(linears, first, options):
+    stock, inputs = wan(), wan_inputs()
+    model, base = copy.deepcopy(stock), denoise(stock, inputs)
+    add_lora(stock, **options)
+    effect = denoise(stock, inputs) - base
+    steps = [lambda: km.optimize(model, linears=linears), lambda: add_lora(model, **options)]
+    for step in steps[::-1] if first else steps:
+        step()
+    with recording() as calls:
+        adapted = denoise(model, inputs)
+    assert op_counts(calls)["scaled_mm_fp8" if linears == "fp8" else "int8_gemm"] >= 20
+    assert nrmse(adapted - base, effect) < (0.1 if linears == "fp8" else 0.03)
+    for safe in (False, True):
+        with pytest.raises(RuntimeError, match="cannot merge an adapter"):
+            model.fuse_lora(safe_fusing=safe)
+    assert same_bits(denoise(model, inputs), adapted)
+    model.unload_lora()
+    assert nrmse(denoise(model, inputs), base) < 0.03
+
+
+def test_an_untested_release_gets_no_fused_blocks(monkeypatch):
+    monkeypatch.setattr(diffusers, "__version__", "0.99.0")
+    report = km.optimize(wan())
+    assert "blocks.0" not in report.changed
+    assert {"blocks.0.attn1", "blocks.0.attn1.to_q"} <= set(report.changed)
+    assert "tested on diffusers 0.43" in report.kept[""]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"linears": "int8"}, "linears is 'int8'"),
+        ({"attention": "sol"}, "attention is 'sol'"),
+        ({"vae": "yes"}, "vae is 'yes'"),
+        ({"target": "a/repo"}, "target is of type str"),
+        ({"attention": km.Attention(tau=1, dense_steps=2)}, "attention.dense_steps is 2"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    model = torch.nn.Linear(16, 16)
+    with pytest.raises(ck.ArgumentError, match=f"optimize: {message}"):
+        km.optimize(**{"target": model} | arguments)
+    assert type(model) is torch.nn.Linear
+
+
+def test_importing_needs_no_extra():
+    script = "import sys, kitchen_models; assert not {'diffusers', 'accelerate', 'peft'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)

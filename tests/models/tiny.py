@@ -1,0 +1,55 @@
+"""Small models from the real diffusers, with random weights."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+import kitchen_models as km
+
+diffusers = pytest.importorskip("diffusers")
+
+# These models have too few tokens for the default thresholds.
+INT8_ALWAYS = km.Attention(int8_from=0)
+
+
+def varied(model):
+    """Norms start as ones and zeros, which would hide one that is skipped or swapped."""
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "norm" in name and parameter.squeeze().ndim == 1:
+                parameter += 0.3 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def wan(**changes):
+    config = {
+        "num_attention_heads": 2, "attention_head_dim": 64, "in_channels": 4, "out_channels": 4,
+        "text_dim": 32, "freq_dim": 32, "ffn_dim": 256, "num_layers": 2, "rope_max_seq_len": 32,
+    }  # fmt: skip
+    return varied(diffusers.WanTransformer3DModel(**config | changes))
+
+
+def wan_inputs(dtype=torch.float32, batch=1, frames=3, side=10):
+    return {
+        "hidden_states": torch.randn(batch, 4, frames, side, side).to(dtype),
+        "timestep": torch.linspace(900, 300, batch),
+        "encoder_hidden_states": torch.randn(batch, 9, 32).to(dtype),
+    }
+
+
+def wan_vae(model_class=diffusers.AutoencoderKLWan, **changes):
+    config = {
+        "base_dim": 16, "z_dim": 4, "dim_mult": [1, 2, 2], "num_res_blocks": 1,
+        "temperal_downsample": [False, True], "latents_mean": [0.0] * 4, "latents_std": [1.0] * 4,
+    }  # fmt: skip
+    return varied(model_class(**config | changes))
+
+
+@torch.no_grad()
+def denoise(model, inputs):
+    return model(**inputs).sample
+
+
+def op_counts(calls):
+    return Counter(call.op.name for call in calls)
