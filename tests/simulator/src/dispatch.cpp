@@ -157,18 +157,20 @@ class Grid {
     const Instruction* instruction = nullptr;
     wave.state = Wave::State::running;
     wave.signalled = false;
+    u64 budget = budget_;
     try {
       while (wave.state == Wave::State::running) {
         instruction = &code_.at(wave.pc);
         if (!instruction->tally.executed++) executed_.push_back(instruction);
-        if (!budget_--) {
+        if (!budget--) {
           fault("endless loop: the workgroup has run %llu instructions",
                 (unsigned long long)dispatch_.instruction_limit);
         }
-        wave.scoreboard.check(*instruction);
+        if (instruction->kind != Kind::wait) wave.scoreboard.check(*instruction);
         wave.pc += instruction->size;
         instruction->run(wave, *instruction);
       }
+      budget_ = budget;
     } catch (const Fault& error) {
       fault("%s [kernel %s for %s, workgroup (%u, %u, %u), wave %d, `%s` at 0x%x]", error.message.c_str(),
             kernel_.name.c_str(), code_.target.c_str(), id[0], id[1], id[2], wave.index,

@@ -82,10 +82,19 @@ template <float (*kWiden)(u32), int kBits>
 
 u64 pair(float low, float high) { return u64(as_bits(high)) << 32 | as_bits(low); }
 
+// The transcendental unit promises only to be within an ulp, and has no fp32 subnormals in any mode. So that
+// no kernel passes by counting on the nearest result, half of all arguments get the other neighbour.
+float approximate(double (*function)(double), float x) {
+  const double exact = function(flush_subnormal(x));
+  const float nearest = float(exact);
+  const bool other = as_bits(x) * 0x9e3779b9 >> 31 && nearest != exact && std::isfinite(nearest);
+  const int toward_exact = std::fabs(exact) > std::fabs(nearest) ? 1 : -1;
+  return flush_subnormal(as_float(as_bits(nearest) + (other ? toward_exact : 0)));
+}
+
 #define OP LANE_OP
-// The transcendental unit has no fp32 subnormals, whatever the mode.
 #define TRANSCENDENTAL(name, expression) \
-  OP(name, "f:f", float, flush_subnormal([](float x) { return expression; }(flush_subnormal(a))))
+  OP(name, "f:f", float, approximate([](double x) { return expression; }, a))
 
 // An `f16` instruction that is not listed is its `f32` twin between conversions.
 constexpr LaneOp kOps[] = {
@@ -127,7 +136,7 @@ constexpr LaneOp kOps[] = {
     TRANSCENDENTAL("rcp_f32", 1 / x),
     TRANSCENDENTAL("rcp_iflag_f32", 1 / x),
     TRANSCENDENTAL("sqrt_f32", std::sqrt(x)),
-    TRANSCENDENTAL("rsq_f32", float(1 / std::sqrt(double(x)))),
+    TRANSCENDENTAL("rsq_f32", 1 / std::sqrt(x)),
     OP("sin_f32", "f:f", float, turns(std::sin, a)),
     OP("cos_f32", "f:f", float, turns(std::cos, a)),
 

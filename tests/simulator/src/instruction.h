@@ -119,9 +119,9 @@ struct Instruction {
   void (*run)(Wave&, const Instruction&) = nullptr;
   u32 address = 0, size = 0;
   mutable Tally tally;
-  RegisterSet touched, read, written;
   Kind kind = Kind::scalar;
   Counter counter = Counter::none;
+  RegisterSet touched, read, written;
   int sources = 0;
   Operand dst, carry, src[3];
   u32 immediate = 0;

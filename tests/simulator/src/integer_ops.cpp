@@ -28,10 +28,11 @@ Carrying<u64> add_unsigned(u64 a, u64 b) { return {a + b, a + b < a}; }
 // The carry is bit 64 of the true sum: its sign.
 Carrying<u64> add_signed(i64 a, i64 b) { return {u64(a) + u64(b), (a >> 1) + (b >> 1) + (a & b & 1) < 0}; }
 
-u32 select_byte(u32 high, u32 low, u32 selector) {
-  const u32 byte = (selector & 4 ? high : low) >> 8 * (selector & 3) & 0xff;
-  const u32 sign = (selector & 2 ? high : low) >> (selector & 1 ? 31 : 15) & 1;
-  return selector < 8 ? byte : selector < 12 ? sign * 0xff : selector == 12 ? 0 : 0xff;
+[[gnu::always_inline]] inline u32 select_byte(u32 high, u32 low, u32 selector) {
+  const u32 word = selector & (selector < 8 ? 4 : 2) ? high : low;
+  const u32 byte = word >> 8 * (selector & 3), sign = i32(word << (~selector & 1) * 16) >> 31;
+  const u32 taken = selector < 8 ? byte : sign;
+  return (selector < 12 ? taken : -u32(selector > 12)) & 0xff;
 }
 
 [[gnu::always_inline]] inline u32 permute_bytes(u32 a, u32 b, u32 c) {

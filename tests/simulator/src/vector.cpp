@@ -150,13 +150,13 @@ void store(Wave& wave, const Instruction& instruction, Result& result, u32 lanes
 
 u32 shuffle_lanes(const LaneShuffle& shuffle, u32 exec, const u32* values, u32* shuffled) {
   const u32 readable = shuffle.fetch_inactive ? kAllLanes : exec;
-  u32 found = 0;
+  u32 from[kLanes], present[kLanes];
   for (int l = 0; l < kLanes; ++l) {
-    const u32 from = shuffle.from[l];
-    const bool present = from != LaneShuffle::kNowhere && (readable >> from & 1);
-    shuffled[l] = present ? values[from] : 0;
-    found |= u32(present) << l;
+    from[l] = shuffle.from[l] % kLanes;
+    present[l] = (shuffle.from[l] != LaneShuffle::kNowhere) & readable >> from[l];
   }
+  for (int l = 0; l < kLanes; ++l) shuffled[l] = values[from[l]] & -present[l];
+  const u32 found = to_mask(present);
   return exec & shuffle.enabled & (shuffle.zero_if_missing ? kAllLanes : found);
 }
 
