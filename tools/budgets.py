@@ -16,6 +16,14 @@ class Budget(NamedTuple):
 
 # By a pattern of "file/kernel". The first that matches applies.
 BUDGETS = {
+    # Bound by memory: they hide its latency only with many waves.
+    "fp8/*": Budget(vgprs=64, lds_bytes=32768, waves_per_simd=8),
+    "int8/*": Budget(vgprs=64, lds_bytes=32768, waves_per_simd=8),
+    "adaln/*": Budget(vgprs=128, lds_bytes=32768, waves_per_simd=8),
+    "norm*/*": Budget(vgprs=128, lds_bytes=32768, waves_per_simd=8),
+    "convrot/*": Budget(vgprs=208, lds_bytes=32768, waves_per_simd=4),
+    # Two blocks on a WGP, so that one multiplies while the other waits at a barrier.
+    "gemm_*/*": Budget(vgprs=256, lds_bytes=49152, waves_per_simd=4),
     "*": Budget(vgprs=256, lds_bytes=65536, waves_per_simd=2),
 }
 
