@@ -1,5 +1,7 @@
 """Convolution: every tile, views, edge values, refusals, memory and the launch plan."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -15,6 +17,13 @@ pytestmark = pytest.mark.matrix
 
 PORTABLE = range(_launchers.PORTABLE_TILES)
 HOPPER = range(_launchers.PORTABLE_TILES, _launchers.TILES)
+
+
+@pytest.fixture
+def hopper(gpu):
+    if torch.cuda.get_device_capability() != (9, 0) or torch.version.hip:
+        pytest.skip("needs a Hopper GPU")
+    return gpu
 
 
 def run_with_guards(backend, arguments):
@@ -63,15 +72,13 @@ def test_every_portable_tile_gives_the_same_bits(sizes, options, kernel_backend,
         ((160, 48, (3, 20, 21)), {}),
     ],
 )
-def test_every_tile_on_hopper(sizes, options, gpu, monkeypatch):
-    if torch.cuda.get_device_capability() != (9, 0) or torch.version.hip:
-        pytest.skip("needs a Hopper GPU")
+def test_every_tile_on_hopper(sizes, options, hopper, monkeypatch):
     arguments = make(*sizes, fused=True, **options)
     for tiles in (PORTABLE, HOPPER[-1:] if sizes[1] % 32 else HOPPER):
         results = []
         for tile in tiles:
             monkeypatch.setattr(_conv, "forced_tile", tile)
-            results.append(run_with_guards(gpu, arguments))
+            results.append(run_with_guards(hopper, arguments))
         verify(results[0], **arguments)
         assert all(same_bits(result, results[0]) for result in results)
 
@@ -139,12 +146,11 @@ def test_frames_with_a_huge_stride(backend):
     verify(out.cpu(), **arguments)
 
 
-def test_sums_bias_and_residual_stay_in_fp32(kernel_backend):
+def test_sums_bias_and_residual_stay_in_fp32(backend):
     """The sum alone, 96000, overflows fp16."""
     x, weight = volume(1, 32, 1, 1, 1).fill_(300), volume(32, 32, 1, 1, 1).fill_(10)
     bias, residual = torch.full((32,), -60000.0).half(), torch.full_like(x, -35008)
-    assert (kernel_backend.run(ck.fp16_conv3d, x, weight, bias, residual) == 992).all()
-    assert (ck.fp16_conv3d(*(t.to("cpu") for t in (x, weight, bias, residual))) == 992).all()
+    assert (backend.run(ck.fp16_conv3d, x, weight, bias, residual) == 992).all()
 
 
 @pytest.mark.parametrize("channels", [3, 48])
@@ -279,6 +285,41 @@ def test_a_2048_pixel_decode_is_split_for_the_watchdog():
     """On the two WGPs of a Radeon 740M, at its peak of 512 multiply-adds each at 2.5 GHz."""
     _, pixels = plan("gfx11", 2, 256, 256, (4, 2048, 2048))
     assert 0.02 < pixels * 27 * 256 * 256 / (2 * 512 * 2.5e9) < 0.25
+
+
+def test_a_split_convolution_gives_the_same_bits(gpu, monkeypatch):
+    """The launcher is told of one multiprocessor, so that a short convolution looks long."""
+    monkeypatch.setattr(_conv, "forced_tile", 0)
+    x = torch.randn(1, 5, 719, 1279, 128, dtype=torch.float16, device="cuda").movedim(4, 1)
+    weight = gpu.place(volume(128, 128, 3, 3, 3) / 59)
+    with gpu.running() as calls:
+        expected = ck.fp16_conv3d(x, weight)
+    _, args, choice = calls[0]
+    assert plan(choice.gpu.isa, 1, 128, 128, expected.shape[2:])[1] < expected[:, 0].numel() / 2
+    actual = torch.full_like(expected, torch.nan)
+    _conv.convolve(choice.gpu.plugin.gpu(replace(choice.gpu.device, multiprocessors=1)), actual, *args)
+    assert torch.equal(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "backend_name"),
+    [
+        ((96, 96, (3, 130, 130)), {}, "cuda"),
+        ((128, 128, (3, 130, 130)), {"padding": CAUSAL}, "cuda"),
+        ((128, 128, (3, 130, 130)), {}, "eager"),
+        ((96, 96, (3, 10, 10)), {}, "eager"),
+        ((96, 96, (3, 260, 260)), {"stride": 2}, "eager"),
+    ],
+)
+def test_the_default_on_hopper(sizes, options, backend_name, hopper):
+    channels, filters, extents = sizes
+    x, weight = hopper.place((volume(1, channels, *extents), volume(filters, channels, 3, 3, 3)))
+    explanation = ck.explain(ck.fp16_conv3d, x, weight, **options)
+    assert (explanation.backend, explanation.fallback) == (backend_name, False)
+
+
+def test_the_kernel_is_the_default_on_rdna(simulated):
+    assert ck.explain(ck.fp16_conv3d, X, WEIGHT).backend == "hip"
 
 
 @pytest.mark.large

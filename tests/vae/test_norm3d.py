@@ -131,6 +131,12 @@ def test_empty_inputs_launch_nothing(backend):
     assert not backend.machine or len(backend.machine.launches) == launches
 
 
+def test_rdna2_has_the_norms_but_no_convolution(simulated):
+    x = volume(1, 8, 1, 2, 2)
+    assert ck.explain(GROUP, x).backend == "hip"
+    assert ck.explain(ck.fp16_conv3d, x, volume(8, 8, 1, 1, 1)).fallback == (simulated.name < "gfx11")
+
+
 def test_a_very_wide_rms_norm_falls_back_with_a_reason(kernel_backend):
     x = volume(1, 2056, 1, 1, 2)
     with pytest.warns(ck.FallbackWarning, match="up to 2048"):

@@ -56,7 +56,7 @@ constexpr TileShape kConvTiles[] = {
     {256, 128, 64, 64, 64},
     {128, 96, 64, 64, 48},
     {64, 64, 128, 32, 32},
-    {128, 32, 64, 32, 32},
+    {256, 32, 64, 64, 32},
 };
 
 // On Hopper a tile's pixels are a patch of one frame. A stage holds 32 channels of that patch, with the rows
