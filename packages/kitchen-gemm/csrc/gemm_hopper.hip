@@ -119,45 +119,48 @@ class Gemm {
     release(shared, previous);
   }
 
-  // For FP8: each step's short sums are added up in fp32, 64 columns at a time, while the next 64 multiply.
-  // The left operand waits in registers, or reading it again and again would saturate shared memory.
+  // For FP8: each step's short sums are added up in fp32, 128 columns at a time, while the other group
+  // multiplies. The left operand waits in registers, or reading it twice would saturate shared memory.
   static KITCHEN_DEVICE void accumulate_in_parts(Sums& sums, Shared& shared, Cursor<Tile.stages>& cursor,
                                                  int steps) {
-    constexpr int kParts = Tile.columns / 64;
-    float parts[2][32];
-#pragma unroll
-    for (int i = 0; i < kSums; ++i) sums[i] = 0.0f;
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step, cursor.advance()) {
-      const Stage& stage = shared.stages[cursor.stage];
-      shared.full[cursor.stage].wait(cursor.parity);
-      Mma::Left left[kSlices];
+    float part[64];
+    Mma::Left left[kSlices];
+    const int wave_row = shuffle(wave_index() * 16, 0);
+    const auto read_left = [&]() KITCHEN_INLINE {
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice)
-        left[slice] = Mma::load_left(stage.left, wave_index() * 16, slice);
-      const auto start = [&](int part) KITCHEN_INLINE {
-        pin(parts[part % 2]);
+        left[slice] = Mma::load_left(shared.stages[cursor.stage].left, wave_row, slice);
+    };
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) sums[i] = 0.0f;
+    shared.full[cursor.stage].wait(cursor.parity);
+    read_left();
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const u64 right = describe<kDepthBytes>(&shared.stages[cursor.stage].right, 0);
+#pragma unroll
+      for (int first = 0; first < kSums; first += 64) {
+        pin(part);
         begin_multiplies();
 #pragma unroll
         for (int slice = 0; slice < kSlices; ++slice) {
-          multiply<E>(parts[part % 2], left[slice],
-                      describe<kDepthBytes>(stage.right.at(64 * part, 0, 0), slice), slice > 0);
+          multiply<E>(part, left[slice], right + (2 * first * kDepthBytes + 32 * slice) / 16, slice > 0);
         }
         commit_multiplies();
-      };
-      start(0);
-#pragma unroll
-      for (int part = 0; part < kParts; ++part) {
-        if (part + 1 < kParts) {
-          start(part + 1);
-          wait_for_multiplies<1>();
-        } else {
+        if (first + 64 < kSums) {
           wait_for_multiplies<0>();
-          release(shared, cursor.stage);
+        } else {
+          // This product hides the wait for the next step, and the additions below hide its reads.
+          const int finished = cursor.stage;
+          cursor.advance();
+          if (step + 1 < steps) shared.full[cursor.stage].wait(cursor.parity);
+          wait_for_multiplies<0>();
+          if (step + 1 < steps) read_left();
+          release(shared, finished);
         }
-        pin(parts[part % 2]);
+        pin(part);
 #pragma unroll
-        for (int i = 0; i < 32; ++i) sums[32 * part + i] += parts[part % 2][i];
+        for (int i = 0; i < 64; ++i) sums[first + i] += part[i];
       }
     }
   }
