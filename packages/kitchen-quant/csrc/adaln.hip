@@ -45,8 +45,9 @@ class MeanAndVariance {
 #pragma unroll
     for (int stripe = 0; stripe < kStripes; ++stripe) {
       const int live = lesser(greater(int(grid.true_width - columns[stripe]), 0), kRun);
-      if (stripe == 0 && count_ == 0)
+      if (stripe == 0 && count_ == 0) {
         origin_ = sum_of(x[0]) * (MayBeRagged ? fast_rcp(float(greater(live, 1))) : 1.0f / kRun);
+      }
       Packed<float, kRun> distances;
 #pragma unroll
       for (int i = 0; i < kRun; ++i) distances[i] = MayBeRagged && i >= live ? 0.0f : x[stripe][i] - origin_;

@@ -59,8 +59,9 @@ KITCHEN_DEVICE Share<kRun> read_activated(Activation activation, const QuantizeR
   Share<kRun> z = read_share<kRun>(dtype, row, columns);
   if (activation == Activation::gelu_tanh) {
 #pragma unroll
-    for (int i = 0; i < kStripes * kRun; ++i)
+    for (int i = 0; i < kStripes * kRun; ++i) {
       z[i / kRun][i % kRun] = settled(gelu_tanh(z[i / kRun][i % kRun]));
+    }
   }
   const u8* const right_half = row + args.grid.width * size_of(dtype);
   if (activation == Activation::swiglu) {
@@ -93,14 +94,15 @@ KITCHEN_DEVICE void write_codes(const QuantizeRowsArgs& args, const Thread& thre
   const u32 keep = inverse == inverse ? ~0u : 0u;
 #pragma unroll
   for (int stripe = 0; stripe < kStripes; ++stripe) {
-    const u32 column = rotated_column(columns[stripe], args.group_size);
+    const u32 column = rotated_column(columns.first, args.group_size) ^ stripe * kStripe;
     Packed<Packed<float, 4>, 4> steps;
 #pragma unroll
     for (int i = 0; i < kRun; ++i) steps[i / 4][i % 4] = z[stripe][i] * inverse;
     if (stochastic) {
 #pragma unroll
-      for (int i = 0; i < kRun; ++i)
+      for (int i = 0; i < kRun; ++i) {
         steps[i / 4][i % 4] = clamp_code(floor(steps[i / 4][i % 4] + noise(column + i)));
+      }
     }
     Chunk codes;
 #pragma unroll
@@ -153,13 +155,14 @@ KITCHEN_DEVICE void quantize(const QuantizeRowsArgs& args) {
 
 }  // namespace
 
+// The register limits leave room for more waves; nvcc 13.0 spills nothing at them.
 #define KITCHEN_QUANTIZER(name, registers, ...) \
   KITCHEN_KERNEL_UP_TO(name, kMostRowThreads, registers, QuantizeRowsArgs) { quantize<__VA_ARGS__>(args); }
 
 KITCHEN_QUANTIZER(quantize_plain, 80, Only<Activation::none>)
 KITCHEN_QUANTIZER(quantize_modulated, 96, Only<Activation::none, true>)
 KITCHEN_QUANTIZER(quantize_gelu_tanh, 80, Only<Activation::gelu_tanh>)
-KITCHEN_QUANTIZER(quantize_swiglu, 96, Only<Activation::swiglu>)
+KITCHEN_QUANTIZER(quantize_swiglu, 128, Only<Activation::swiglu>)
 KITCHEN_QUANTIZER(quantize_situ, 128, Only<Activation::situ>)
 KITCHEN_QUANTIZER(quantize_rms_norm, 96, Only<Activation::rms_norm, true>)
 KITCHEN_QUANTIZER(quantize_any, 128, Anything)

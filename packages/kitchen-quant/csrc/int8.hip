@@ -70,8 +70,9 @@ KITCHEN_KERNEL(dequantize_int8, kFlatThreads, 6, Int8Args) {
     const float scale = args.scales.data[scale_index(args.scales, share.first)];
     typename decltype(share)::Floats values;
 #pragma unroll
-    for (int i = 0; i < 4 * share.kQuads; ++i)
+    for (int i = 0; i < 4 * share.kQuads; ++i) {
       values[i / 4][i % 4] = unpack_code(codes[i / 4], i % 4) * scale;
+    }
     share.write(args.dtype, args.out, values);
   });
 }

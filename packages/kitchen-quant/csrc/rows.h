@@ -93,14 +93,15 @@ struct RowThread {
   KITCHEN_DEVICE float gather(const float* partials, Combine combine) const {
     float total = 0.0f;
 #pragma unroll 1
-    for (u32 i = member; i < grid.teams_per_row; i += kTeamLanes)
+    for (u32 i = member; i < grid.teams_per_row; i += kTeamLanes) {
       total = combine(total, partials[first_team + i]);
+    }
     return reduce_lanes<kTeamLanes>(total, combine);
   }
 
   // Calls body(step, gathering, turning, storing) over the steps and back again. `turning` marks the last
   // step, which is visited once: so a row of one step is read once, and a wider one rereads the freshest
-  // first. Kernels for one step alone need a third fewer registers, and were up to 16% faster on an H100.
+  // first. Kernels for one step alone need fewer registers, and were up to 16% faster on an H100.
   template <bool ManySteps, class Body>
   KITCHEN_DEVICE void there_and_back(Body body) const {
     if constexpr (ManySteps) {
@@ -121,14 +122,15 @@ KITCHEN_DEVICE Share<Run> read_share(Dtype dtype, const u8* row, const Columns& 
   // The dtype is settled first, so that the loads overlap.
   with_float_dtype(dtype, [&](Dtype known) KITCHEN_INLINE {
 #pragma unroll
-    for (int stripe = 0; stripe < kStripes; ++stripe)
+    for (int stripe = 0; stripe < kStripes; ++stripe) {
       share[stripe] = load_floats<Run>(known, row, columns.read[stripe]);
+    }
   });
   return share;
 }
 
-// share[...] = combine(share[...], the operand's element in that column). For operands that sit in the cache:
-// it takes 8 elements at a time, to spare registers.
+// share[...] = combine(share[...], the operand's element in that column). It loads 8 elements at a time, to
+// spare registers, so it suits operands that sit in the cache.
 template <int Run, class Combine>
 KITCHEN_DEVICE void combine_with(Share<Run>& share, Dtype dtype, const u8* row, const Columns& columns,
                                  Combine combine) {
@@ -137,8 +139,9 @@ KITCHEN_DEVICE void combine_with(Share<Run>& share, Dtype dtype, const u8* row, 
     const int stripe = part / Run, first = part % Run;
     const auto values = load_floats<8>(dtype, row, i64(columns.read[stripe]) + first);
 #pragma unroll
-    for (int i = 0; i < 8; ++i)
+    for (int i = 0; i < 8; ++i) {
       share[stripe][first + i] = settled(combine(share[stripe][first + i], values[i]));
+    }
   }
 }
 

@@ -40,6 +40,8 @@ class StreamBudget:
         ]:
             if found > limit:
                 yield f"{found:.3f} {name}, and at most {limit:g} are allowed"
+        if report.waves_per_simd < 8:
+            yield f"{report.waves_per_simd:g} waves a SIMD, and at least 8 are needed"
 
 
 def _workload(label, width, call, vector, bytes_read):
