@@ -88,7 +88,7 @@ def test_dot_products(target):
 
 @pytest.mark.parametrize("kernel", ["exp2", "log2", "rcp", "rsq", "sqrt"])
 @pytest.mark.parametrize("target", FAMILIES)
-def test_transcendentals_flush_subnormals(target, kernel):
+def test_transcendentals_are_within_an_ulp_and_flush_subnormals(target, kernel):
     def flushed(x):
         return x.where(~(x.abs() < 2.0**-126), x * 0)
 
@@ -97,6 +97,7 @@ def test_transcendentals_flush_subnormals(target, kernel):
     expected = flushed(function(flushed(x).double()).float())
     result = run(target, kernel, x).view(torch.float32)
     torch.testing.assert_close(result, expected, rtol=2**-23, atol=0, equal_nan=True)
+    assert 4 < (result != expected)[expected.isfinite()].sum() < 48
 
 
 @pytest.mark.parametrize("target", FAMILIES)

@@ -11,6 +11,7 @@ def test_an_unknown_instruction_is_found_without_running_it():
     found = native.unknown_instructions(code_object("probes", "gfx1201"))
     assert "unknown instruction: v_cubeid_f32 v7, 0, 0, 0" in found
     assert "unknown modifier clamp: v_mad_u32_u24 v7, 0, 0, 0 clamp" in found
+    assert any(line.startswith("unknown operand 0x3c00") for line in found)
 
 
 @pytest.mark.parametrize("wheel", sorted(_discovery.plugins))

@@ -122,6 +122,11 @@ def test_bank_conflicts(probes, kernel, stride, conflicts):
     assert probes.launch(f"gather_{kernel}", [1], 32, words(128), stride).counts.bank_conflicts == conflicts
 
 
+def test_before_gfx12_wide_loads_pair_lanes_across_the_half_waves(probes, target):
+    launch = probes.launch("gather_twisted_chunks", [1], 32, words(128), 4)
+    assert launch.counts.bank_conflicts == (0 if target == "gfx1201" else 4)
+
+
 @pytest.mark.parametrize(
     ("kernel", "message"),
     [

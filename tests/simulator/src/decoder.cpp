@@ -13,12 +13,12 @@ struct {
   void (*dispose)(void*);
 } llvm;
 
-void bind(Family family, u32 word, Instruction& instruction) {
+void bind(Family family, std::span<const u8> encoding, Instruction& instruction) {
   const std::string_view text = instruction.text;
   const auto split = text.find(" :: ");
-  Syntax syntax(text.substr(0, split), family, word);
+  Syntax syntax(text.substr(0, split), family, encoding);
   if (split != text.npos) {
-    Syntax second(text.substr(split + 4), family, word);
+    Syntax second(text.substr(split + 4), family, encoding);
     bind_dual(syntax, second, instruction);
     second.refuse_the_rest();
   } else if (!bind_control(syntax, instruction) && !bind_scalar(syntax, instruction) &&
@@ -71,13 +71,12 @@ Decoder::~Decoder() { llvm.dispose(context_); }
 std::unique_ptr<Instruction> Decoder::decode(const u8* code, u64 available, u32 address) const {
   char text[512];
   const u32 size = llvm.disassemble(context_, code, available, address, text, sizeof text);
-  const u32 word = read_at<u32>(code);
   auto instruction = std::make_unique<Instruction>();
   instruction->address = address;
   instruction->size = size ? size : 4;
-  instruction->text = size ? text + std::strspn(text, " \t") : format(".long 0x%08x", word);
+  instruction->text = size ? text + std::strspn(text, " \t") : format(".long 0x%08x", read_at<u32>(code));
   try {
-    bind(family_, word, *instruction);
+    bind(family_, {code, instruction->size}, *instruction);
   } catch (const Fault& error) {
     instruction->problem = error.message;
     instruction->run = [](Wave&, const Instruction& self) { throw Fault{self.problem}; };

@@ -29,14 +29,17 @@ bool any(Tags tags) {
 
 Tags foreign(Tags tags, u8 me) { return Tags((tags != kNobody) & (tags != me)); }
 
-// The extra cycles of one access, as 32 banks of 4 bytes serve 128 bytes' worth of consecutive
-// lanes at a time. Lanes that want the same word share a cycle.
-u32 count_conflicts(u32 bytes, u32 lanes, const u64* offsets) {
+// The extra cycles of one access. The 32 banks of 4 bytes serve 128 bytes' worth of lanes at a time, and
+// lanes that want the same word share a cycle.
+u32 count_conflicts(const Transfer& transfer, u32 lanes, const u64* offsets) {
+  constexpr u32 kCrossedGroups[] = {0x00f0000f, 0x000f00f0, 0xf0000f00, 0x0f00f000};
+  const u32 bytes = transfer.bytes;
   const int group = bytes <= 4 ? 32 : bytes == 8 ? 16 : 8;
   u32 extra = 0;
   for (int first = 0; first < kLanes; first += group) {
+    const u32 together = transfer.crossed_lanes ? kCrossedGroups[first / 8] : low_bits(~0u, group) << first;
     u32 words[32][2 * kLanes], wanted[32] = {}, cycles = 1;
-    for_lanes(lanes & low_bits(~0u, group) << first, [&](int l) {
+    for_lanes(lanes & together, [&](int l) {
       for (u32 word = offsets[l] / 4; word <= (offsets[l] + bytes - 1) / 4; ++word) {
         u32 seen = 0, &count = wanted[word % 32];
         while (seen < count && words[word % 32][seen] != word) ++seen;
@@ -61,7 +64,7 @@ void tally(const Instruction& instruction, u32 lanes, const u64* offsets) {
   }
   if (pattern != transfer.last_pattern) {
     transfer.last_pattern = pattern;
-    transfer.last_conflicts = count_conflicts(transfer.bytes, lanes, offsets);
+    transfer.last_conflicts = count_conflicts(transfer, lanes, offsets);
   }
   Tally& sums = instruction.tally;
   sums.conflicts += transfer.last_conflicts;
@@ -247,6 +250,7 @@ bool bind_lds(Syntax& syntax, Instruction& instruction) {
     const int step = remove_prefix(name, "_stride64") || remove_prefix(name, "st64") ? 64 : 1;
     Operand& data = loads ? instruction.dst : instruction.src[1];
     if (!remove_prefix(name, "_") || !parse_width(name, transfer, data)) return false;
+    transfer.crossed_lanes = loads && transfer.bytes == 16 && syntax.family != Family::gfx12;
     if (transfer.addresses == 2) {
       transfer.offset[0] = syntax.number("offset0") * step * transfer.bytes;
       transfer.offset[1] = syntax.number("offset1") * step * transfer.bytes;

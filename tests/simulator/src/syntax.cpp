@@ -83,7 +83,8 @@ bool parse_constant(const std::string& text, Operand& operand) {
 
 }  // namespace
 
-Syntax::Syntax(std::string_view text, Family family, u32 first_word) : family(family), word(first_word) {
+Syntax::Syntax(std::string_view text, Family family, std::span<const u8> encoding)
+    : family(family), word(read_at<u32>(encoding.data())), last_word_(read_at<u32>(encoding.last(4).data())) {
   // Operands are separated by commas, and the modifiers after them by spaces.
   bool expect_operand = true;
   for (std::size_t at = 0; at < text.size();) {
@@ -127,6 +128,10 @@ Operand Syntax::operand(std::size_t position, char type) const {
              !parse_registers(text, "s", File::scalar, 0, operand) &&
              !parse_registers(text, "ttmp", File::scalar, kTtmp, operand) && !parse_constant(text, operand)) {
     fault("unknown operand %s", operands[position].c_str());
+  }
+  // LLVM prints the inline constant 1.0 of a 16-bit integer as 0x3c00, which the hardware need not supply.
+  if ((type == 'w' || type == 's') && text.starts_with("0x") && u16(operand.value) != u16(last_word_)) {
+    fault("unknown operand %s, an inline floating-point constant for an integer", text.c_str());
   }
   return operand;
 }

@@ -1,6 +1,7 @@
 // LLVM's text of one instruction, and the binders that turn it into something to execute.
 #pragma once
 
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -10,7 +11,7 @@ namespace sim {
 
 class Syntax {
  public:
-  Syntax(std::string_view text, Family family, u32 first_word);
+  Syntax(std::string_view text, Family family, std::span<const u8> encoding);
 
   Family family;
   u32 word;          // the first 32 bits of the encoding
@@ -34,6 +35,7 @@ class Syntax {
     std::string key, value;
   };
   std::vector<Modifier> modifiers_;
+  u32 last_word_;  // the literal, if there is one
 };
 
 Operand scalar_register(int index, char type = 'u');

@@ -31,14 +31,15 @@ KERNEL uniform_load(const u32* __restrict in, u32* __restrict out) { out[thread(
 KERNEL add_one(u32* total) { __hip_atomic_fetch_add(total, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
 
 template <class Word>
-DEVICE void gather_from_lds(Word* out, int stride) {
+DEVICE void gather_from_lds(Word* out, int stride, int twist = 0) {
   SHARED Word words[1024];
   for (u32 i = thread(); i < 1024; i += 32) words[i] = Word(i);
   barrier();
-  out[thread()] = words[thread() * stride];
+  out[thread()] = words[thread() * stride ^ thread() / 16 * twist];
 }
 KERNEL gather_words(u32* out, int stride) { gather_from_lds(out, stride); }
 KERNEL gather_chunks(Vector<u32, 4>* out, int stride) { gather_from_lds(out, stride); }
+KERNEL gather_twisted_chunks(Vector<u32, 4>* out, int twist) { gather_from_lds(out, 1, twist); }
 
 // Each wave stores its own number, or the same one, at a place that depends on `step`.
 KERNEL store_bytes(u8* out, int step, int differ) {
@@ -86,6 +87,11 @@ KERNEL overwrite_a_pending_load(const u32* in) {
 
 KERNEL unknown_instruction() { asm volatile("v_cubeid_f32 v7, 0, 0, 0" : : : "v7"); }
 KERNEL unknown_modifier() { asm volatile("v_mad_u32_u24 v7, 0, 0, 0 clamp" : : : "v7"); }
+
+#ifdef __GFX12__
+// v_add_nc_u16 v7, v7, 1.0
+KERNEL ambiguous_constant() { asm volatile(".long 0xd7030007, 0x0001e507" : : : "v7"); }
+#endif
 
 KERNEL spills(u32* out) {
   volatile u32 local[64];
