@@ -4,7 +4,20 @@ import argparse
 import fnmatch
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
+
+
+def _print(name: str, reports: Sequence[Any], options: argparse.Namespace) -> None:
+    print(f"== {name}")
+    for report in reports:
+        print(report)
+        if options.mnemonics:
+            print(report.mnemonics())
+        if options.listing:
+            print(report.listing())
+    print()
 
 
 def main() -> int:
@@ -13,35 +26,37 @@ def main() -> int:
     parser.add_argument("--targets", help="comma-separated, in place of each workload's own")
     parser.add_argument("--mnemonics", action="store_true", help="count the loop's instructions by name")
     parser.add_argument("--listing", action="store_true", help="print the loop's instructions")
+    parser.add_argument("--model", action="store_true", help="print tables of the modelled share of peak")
     options = parser.parse_args()
 
     os.environ["KITCHEN_FIRST_USE_CHECK"] = "0"
     sys.path[0] = str(Path(__file__).resolve().parents[1])
     import torch
 
-    from simulator import count, workloads
+    from simulator import count, tables, workloads
 
     table = dict(workloads.table())
     names = [name for name in table if any(fnmatch.fnmatch(name, f"{start}*") for start in options.patterns)]
     if not names:
         parser.error(f"no workload matches; there are {', '.join(table)}")
-    breaches = []
+    breaches, budgeted = [], {}
     for name in names:
         workload = table[name]
         for target in options.targets.split(",") if options.targets else workload.targets:
+            budget = workload.budgets.get(target)
+            if options.model and not budget:
+                continue
             torch.manual_seed(0)
             reports = count(target, workload.call, workload.multiprocessors)
-            print(f"== {name}")
-            for report in reports:
-                print(report)
-                if options.mnemonics:
-                    print(report.mnemonics())
-                if options.listing:
-                    print(report.listing())
-            print()
-            if budget := workload.budgets.get(target):
-                busiest = max(reports, key=lambda report: report.launch.counts.matrix)
+            if not options.model:
+                _print(name, reports, options)
+            if budget:
+                busiest = budgeted[name, target] = max(
+                    reports, key=lambda report: report.launch.counts.matrix
+                )
                 breaches += [f"{name} on {target}: {breach}" for breach in budget.breaches(busiest)]
+    if options.model:
+        print(tables.markdown(budgeted))
     for breach in breaches:
         print(f"over budget: {breach}", file=sys.stderr)
     return bool(breaches)

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 import torch
 
-from simulator import Report, simulate
+from simulator import Report, simulate, tables
 from simulator.checks.compiler import code_object
 from simulator.module import Module
 from simulator.workloads import Budget
@@ -64,3 +64,11 @@ def test_a_budget_holds_at_its_limits_and_no_further(gemm):
         tighter = limits | {name: limit + (0.1 if name == "waves_per_simd" else -0.1)}
         assert len(list(Budget(**tighter).breaches(gemm))) == 1
     assert list(Budget(**limits).breaches(Report(gemm.launch, None)))
+
+
+def test_the_models_tables(gemm):
+    text = tables.markdown({("gemm/int8", "gfx1201"): gemm})
+    counts = gemm.loop.counts
+    added = 16 / (16 + counts.vector + 1536 / 64 + 2 * counts.bank_conflicts)
+    assert f"{added:.0%} | 96% | 66% |" in text
+    assert "| 3.918 | 2.08 to 2.94 | 1.33 |" in text
