@@ -174,6 +174,10 @@ CASES = [
         for input_act in (None, "gelu_tanh", "swiglu", "situ", "rms_norm")
         for variant in [
             (512, "bf16", 256),
+            (272, "fp16", 16),
+            (320, "fp32", 64),
+            (320, "bf16", 64, "bf16"),
+            (512, "fp16", 256, "fp16"),
             (320, "fp16", 64, "bf16"),
             (48, "fp32", 16, "fp16"),
             (250, "bf16", 1, "fp32"),

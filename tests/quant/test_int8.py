@@ -47,6 +47,25 @@ def test_the_dtype_changes_no_code(backend, quantize):
         assert torch.equal(other_scale, scale)
 
 
+@pytest.mark.parametrize("input_act", [None, "rms_norm"])
+def test_the_dtype_of_a_weight_or_modulation_changes_no_code(backend, input_act):
+    x, weight, scale = torch.randn(3, 2 * WIDTH).bfloat16()
+    for modulated in (False, True):
+        narrow, mixed = (
+            backend.run(
+                ck.quantize_int8_activation,
+                x,
+                input_act,
+                input_act and weight.to(dtype),
+                0.0,
+                scale.to(dtype) if modulated else None,
+                64,
+            )
+            for dtype in (torch.bfloat16, torch.float32)
+        )
+        assert all(map(same_bits, narrow, mixed))
+
+
 @row_quantizers
 def test_a_row_that_is_not_finite_shows_and_harms_no_other(backend, quantize):
     clean = torch.randn(8, 2 * WIDTH).bfloat16()

@@ -72,13 +72,25 @@ RowOperand operand_of(Address data, const Layout& layout) {
 }
 
 const char* quantizer_for(const QuantizeRowsArgs& args) {
-  const bool gated = args.activation == Activation::swiglu || args.activation == Activation::situ;
-  if (args.grid.steps > 1 || args.seed || (gated && args.x.dtype == Dtype::f32)) return "quantize_any";
-  if (args.activation == Activation::rms_norm) return "quantize_rms_norm";
-  if (args.modulation) return args.activation == Activation::none ? "quantize_modulated" : "quantize_any";
-  constexpr const char* kKernels[] = {"quantize_plain", "quantize_gelu_tanh", "quantize_swiglu",
-                                      "quantize_situ"};
-  return kKernels[int(args.activation)];
+  constexpr const char* kAny = "quantize_any";
+  if (args.grid.steps > 1 || args.seed) return kAny;
+  const Dtype dtype = args.x.dtype;
+  const bool modulated = args.modulation;
+  const bool narrow = dtype != Dtype::f32 && (!args.weight || args.weight_dtype == dtype) &&
+                      (!modulated || args.modulation_dtype == dtype);
+  switch (args.activation) {
+    case Activation::none:
+      return !modulated ? "quantize_plain" : narrow ? "quantize_modulated" : "quantize_mixed_modulated";
+    case Activation::gelu_tanh:
+      return modulated ? kAny : "quantize_gelu_tanh";
+    case Activation::swiglu:
+      return narrow && !modulated ? "quantize_swiglu" : kAny;
+    case Activation::situ:
+      return narrow && !modulated ? "quantize_situ" : kAny;
+    case Activation::rms_norm:
+      return !narrow ? "quantize_mixed_rms_norm" : modulated ? "quantize_rms_modulated" : "quantize_rms_norm";
+  }
+  return kAny;
 }
 
 void quantize_rows(const Queue& queue, const Plan& plan, int activation, u32 group_size, u64 seed, Address x,

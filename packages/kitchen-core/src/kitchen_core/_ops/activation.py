@@ -103,8 +103,11 @@ def _samples(generator: torch.Generator) -> Iterator[Sample]:
     x = torch.randn(3, 512, generator=generator).bfloat16()
     weight, modulation = torch.randn(2, 512, generator=generator)
     yield Sample("none", (x, "none", None, 0.0, None, 256), 1e-6)
-    yield Sample("rms_norm", (x, "rms_norm", weight, 1e-6, modulation, 64), 1e-5)
-    yield Sample("modulated", (x, "none", None, 0.0, modulation, 16), 1e-6)
+    for dtype in (torch.bfloat16, torch.float32):
+        vector, scale = weight.to(dtype), modulation.to(dtype)
+        yield Sample(f"rms_norm, {dtype} weight", (x, "rms_norm", vector, 1e-6, None, 256), 1e-5)
+        yield Sample(f"{dtype} modulation", (x, "none", None, 0.0, scale, 16), 1e-6)
+    yield Sample("rms_norm, modulated", (x, "rms_norm", x[0], 1e-6, x[1], 64), 1e-5)
     for input_act in ("gelu_tanh", *GATED):
         yield Sample(input_act, (x, input_act, None, 0.0, None, 256), 5e-3)
 

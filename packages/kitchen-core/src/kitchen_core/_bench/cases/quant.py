@@ -96,6 +96,7 @@ CASES = [
     _folded("rms_norm", 30000, 5376),
     _folded("none", 30000, 5376, modulated=True),
     _folded("rms_norm", 30000, 3072, modulated=True),
+    _folded("rms_norm", 30000, 5376, modulated=True),
     _adaln("adaln", 2, 12544, 3072),
     _adaln("rms_adaln", 1, 30000, 5376),
     Case(
