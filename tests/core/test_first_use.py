@@ -7,9 +7,10 @@ from contextlib import contextmanager
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import kitchen_core as ck
-from kitchen_core import _cli
+from kitchen_core import _cli, _discovery, _verify
 from kitchen_core._op import ops, recording
 
 X, SCALE = torch.arange(8.0).half(), torch.tensor(0.5)
@@ -198,6 +199,27 @@ def test_samples_are_valid_and_leave_the_random_state_alone(name):
     assert samples
     assert torch.equal(torch.get_rng_state(), random_state)
     assert not calls, "the check must not depend on another op's kernel, or on the backend selection"
+
+
+@pytest.mark.parametrize("name", ops)
+def test_every_tensor_of_a_sample_is_moved_to_the_device(name, machine, wheel, monkeypatch):
+    """The simulator cannot tell: its device is the CPU. A real card would fault on a host address."""
+    moved = []
+
+    def declines(_gpu, *args):
+        moved.extend(leaf.is_meta for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor))
+        return "it only looks"
+
+    monkeypatch.setattr(machine, "torch_device", lambda _: torch.device("meta"))
+    gpu = _discovery.plugins["kitchen-quant"].gpu(machine.cards[0])
+    _verify.check(ops[name], wheel.kernel(name, declines=declines), gpu)
+    assert set(moved) == {True}
+
+
+def test_selftest_reports_a_device_that_has_become_unusable(machine, wheel, monkeypatch, capsys):
+    monkeypatch.setattr(_verify, "_copies", lambda args, _: failed_launch(args))
+    assert _cli.main(["selftest"]) == 1
+    assert "FAILED to start: RuntimeError" in capsys.readouterr().out
 
 
 def test_selftest_passes_and_fails(machine_of, wheel, capsys):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from kitchen_core import _platform
 from kitchen_core._plugin import Gpu, Kernel
@@ -58,9 +59,14 @@ def _compare(op: "Op", kernel: Kernel, gpu: Gpu, sample: "Sample", args: Sequenc
     except torch.OutOfMemoryError:  # That says nothing about the kernel.
         raise
     except Exception as error:  # A damaged code object can fail in the reading, the loading or the launch.
-        return Finding(op.name, sample.label, math.inf, sample.tolerance, f"{type(error).__name__}: {error}")
+        return Finding(op.name, sample.label, math.inf, sample.tolerance, summary(error))
     worst = max(map(_distance, results, op.results(expected, cpu_args)))
     return Finding(op.name, sample.label, worst, sample.tolerance)
+
+
+def summary(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
 
 
 @contextmanager
@@ -84,7 +90,7 @@ def _copies(args: Sequence[Any], device: torch.device) -> list[Any]:
         view = torch.empty(0, dtype=tensor.dtype, device=device)
         return view.set_(raw.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    return [copy(value) if isinstance(value, Tensor) else value for value in args]
+    return tree_map_only(Tensor, copy, list(args))
 
 
 def _poisoned_outputs(op: "Op", args: Sequence[Any]) -> Any:

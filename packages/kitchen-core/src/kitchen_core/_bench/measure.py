@@ -15,6 +15,7 @@ from kitchen_core._bench.card import Card
 from kitchen_core._bench.case import KITCHEN, Case, Result, Timing
 from kitchen_core._errors import BackendError
 from kitchen_core._op import recording
+from kitchen_core._verify import summary
 
 # Calls rotate among sets of inputs this large in all: several times an RDNA card's 128 MB Infinity Cache.
 _ROTATED_BYTES = 512 * 2**20
@@ -117,8 +118,7 @@ def _skip(result: Result, name: str, error: Exception) -> None:
     if isinstance(error, torch.OutOfMemoryError):
         result.skipped[name] = "it does not fit in the card's memory"
         return
-    first_line = str(error).strip().partition("\n")[0]
-    result.skipped[name] = f"{type(error).__name__}: {first_line}"
+    result.skipped[name] = summary(error)
     result.failed |= name == KITCHEN and not isinstance(error, BackendError)
 
 

@@ -55,10 +55,15 @@ def _check_wheel(gpu: Gpu) -> Counter[bool]:
         families[kernel.family].append(kernel)
     outcomes: Counter[bool] = Counter()
     for family, kernels in families.items():
-        # Named first: a kernel that faults takes the process with it.
+        # Named first: a kernel that faults may take the process with it.
         print(f"    {family:<24}", end="", flush=True)
         began = time.perf_counter()
-        findings = [finding for kernel in kernels for finding in _verify.check(ops[kernel.op], kernel, gpu)]
+        try:
+            findings = [each for kernel in kernels for each in _verify.check(ops[kernel.op], kernel, gpu)]
+        except RuntimeError as error:  # Memory is full, or an earlier fault has left the device unusable.
+            print(f"FAILED to start: {_verify.summary(error)}")
+            outcomes[False] += 1
+            continue
         failures = [finding for finding in findings if not finding.passed]
         verdict = "FAILED" if failures else "ok" if findings else "unchecked"
         worst = max((finding.error for finding in findings), default=0)
