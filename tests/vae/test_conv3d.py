@@ -68,7 +68,7 @@ def test_every_portable_tile_gives_the_same_bits(sizes, options, kernel_backend,
         ((32, 64, (5, 33, 65)), {"stride": 2, "padding": (1, (0, 1), (0, 1))}),
         ((16, 32, (40, 40, 97), (1, 2, 5)), {"stride": (1, 1, 3)}),
         ((96, 256, (2, 7, 64), (1, 1, 1)), {}),
-        ((3, 35, (3, 30, 41)), {"padding": 1}),
+        ((11, 35, (3, 30, 41)), {"padding": 1}),
         ((160, 48, (3, 20, 21)), {}),
     ],
 )

@@ -131,6 +131,21 @@ def test_empty_inputs_launch_nothing(backend):
     assert not backend.machine or len(backend.machine.launches) == launches
 
 
+@pytest.mark.parametrize(("function", "passes"), [(GROUP, 2), (RMS, 1)], ids=["group", "rms"])
+def test_x_is_read_once_and_once_more_for_frame_statistics(function, passes, simulated):
+    import simulator
+
+    x = volume(1, 128, 1, 64, 64)
+    launches = simulator.count(
+        simulated.name, lambda: function(x, torch.randn(128).half()), multiprocessors=1
+    )
+    counts = [report.launch.counts for report in launches]
+    # Each thread also reads its weights and statistics, for 16 pixels.
+    assert passes <= sum(count.bytes_read for count in counts) / x.nbytes < passes * 1.25
+    assert counts[-1].bytes_written == x.nbytes
+    assert not any(count.misaligned for count in counts)
+
+
 def test_rdna2_has_the_norms_but_no_convolution(simulated):
     x = volume(1, 8, 1, 2, 2)
     assert ck.explain(GROUP, x).backend == "hip"

@@ -12,31 +12,27 @@ namespace kitchen::rope {
 namespace {
 
 struct Team {
-  u32 position[3];
-  u32 group;
+  u32 indices[3];
   int lane;
   bool live;
 
   KITCHEN_DEVICE explicit Team(const Arguments& args) {
     const u32 thread = u32(block_x()) * kThreads + thread_index();
     lane = thread & ((1u << args.lanes_log2) - 1);
-    u32 rest = thread >> args.lanes_log2;
-    const auto take = [&](u32 extent) KITCHEN_INLINE {
-      if (extent == 1) return 0u;
-      const u32 index = rest % extent;
-      rest /= extent;
-      return index;
-    };
-    group = take(args.groups);
-    position[2] = take(args.extents[2]);
-    position[1] = take(args.extents[1]);
-    position[0] = rest;
-    live = rest < args.extents[0];
+    indices[2] = thread >> args.lanes_log2;
+    live = indices[2] < args.teams;
+    indices[0] = args.groups.take(indices[2]);
+    indices[1] = args.middle.take(indices[2]);
   }
 
-  KITCHEN_DEVICE i64 offset(const Strides& strides, u32 head = 0) const {
-    return position[0] * strides.position[0] + position[1] * strides.position[1] +
-           position[2] * strides.position[2] + head * strides.head;
+  KITCHEN_DEVICE bool has_head(const Arguments& args, const Operand& operand, int h) const {
+    return live && indices[0] + h * args.groups.value < u32(operand.heads);
+  }
+
+  // The row of its first head.
+  KITCHEN_DEVICE u8* row(const Rows& rows) const {
+    return rows.data + (indices[0] * rows.index_bytes[0] + indices[1] * rows.index_bytes[1] +
+                        indices[2] * rows.index_bytes[2]);
   }
 };
 
@@ -69,34 +65,38 @@ KITCHEN_DEVICE void wide_rows(const Arguments& args) {
   using Raw = Packed<u32, N * size_of(X) / 4>;
   const Team team(args);
   const Slot slot(args, (block_y() * kWaveSize + team.lane) * N);
-  const auto active = [&](int o, int h) KITCHEN_INLINE {
-    return team.live && slot.exists && team.group + h * args.groups < args.operands[o].heads;
+  const auto active = [&](int o, int h)
+                          KITCHEN_INLINE { return slot.exists && team.has_head(args, args.operands[o], h); };
+  const auto run_at = [&](u8* row, const Rows& rows, int h, int r) KITCHEN_INLINE {
+    return row + h * rows.next_head_bytes + u32(slot.starts[r] * size_of(X));
   };
 
+  // Every load is issued before the first is needed, but for scales too wide to keep in registers.
   Raw raw[2][kHeadsEach][2] = {};
+  Chunk narrow_scales[2][2] = {};
 #pragma unroll
   for (int o = 0; o < 2; ++o) {
+    const Operand& operand = args.operands[o];
+    u8* const row = team.row(operand.x);
 #pragma unroll
-    for (int h = 0; h < kHeadsEach; ++h) {
-      if (!active(o, h)) continue;
-      const Operand& operand = args.operands[o];
-      const i64 row = team.offset(operand.x_strides, team.group + h * args.groups);
-#pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        raw[o][h][r] = load<Raw>(static_cast<const u8*>(operand.x) + (row + slot.starts[r]) * size_of(X));
-      }
+    for (int i = 0; i < 2 * kHeadsEach; ++i) {
+      if (active(o, i / 2)) raw[o][i / 2][i % 2] = load<Raw>(run_at(row, operand.x, i / 2, i % 2));
     }
+    if (!operand.scale || operand.scale_dtype == Dtype::f32 || !slot.exists) continue;
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      narrow_scales[o][r] = load<Chunk>(static_cast<const u16*>(operand.scale) + slot.starts[r]);
   }
 
   // Four matrices for each run: its own pairs if they are interleaved, else half of the slot's.
   using Matrices = Packed<Packed<float, 4>, N / 2>;
   Matrices f[2] = {};
   if (team.live && slot.rotated) {
-    const i64 base = team.offset(args.freqs_strides);
+    const u8* matrices = team.row(args.freqs);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int pair = args.split_half ? slot.starts[0] + r * N / 2 : slot.starts[r] / 2;
-      f[r] = bit_cast<Matrices>(load_floats<2 * N>(args.freqs_dtype, args.freqs, base + 4 * pair));
+      f[r] = bit_cast<Matrices>(load_floats<2 * N>(args.freqs_dtype, matrices, 4 * pair));
     }
   }
 
@@ -106,9 +106,13 @@ KITCHEN_DEVICE void wide_rows(const Arguments& args) {
     Run scale[2] = {};
     if (operand.scale && slot.exists) {
 #pragma unroll
-      for (int r = 0; r < 2; ++r)
-        scale[r] = load_floats<N>(operand.scale_dtype, operand.scale, slot.starts[r]);
+      for (int r = 0; r < 2; ++r) {
+        scale[r] = operand.scale_dtype == Dtype::f32
+                       ? load_floats<N>(Dtype::f32, operand.scale, slot.starts[r])
+                       : unpack_all<N>(operand.scale_dtype, narrow_scales[o][r]);
+      }
     }
+    u8* const out = team.row(operand.out);
 #pragma unroll
     for (int h = 0; h < kHeadsEach; ++h) {
       Run v[2];
@@ -136,17 +140,17 @@ KITCHEN_DEVICE void wide_rows(const Arguments& args) {
         for (int i = 0; i < N; ++i) rotate(v[i / 4][i % 4 * 2], v[i / 4][i % 4 * 2 + 1], f[i / 4][i % 4]);
       }
       if (!active(o, h)) continue;
-      const i64 row = team.offset(operand.out_strides, team.group + h * args.groups);
 #pragma unroll
-      for (int r = 0; r < 2; ++r) store_floats<N>(X, operand.out, row + slot.starts[r], v[r]);
+      for (int r = 0; r < 2; ++r) store_floats<N>(X, run_at(out, operand.out, h, r), 0, v[r]);
     }
   });
 }
 
 // Any width: runs of one channel, and as many slots for each lane as it takes.
-KITCHEN_DEVICE void any_row(const Arguments& args, const Team& team, const Operand& operand, u32 head) {
-  const i64 row = team.offset(operand.x_strides, head), out_row = team.offset(operand.out_strides, head);
-  const int slots = team.live && head < operand.heads ? (args.channels + 1) / 2 : 0;
+KITCHEN_DEVICE void any_row(const Arguments& args, const Team& team, const Operand& operand, int h) {
+  const u8* row = team.row(operand.x) + h * operand.x.next_head_bytes;
+  u8* out = team.row(operand.out) + h * operand.out.next_head_bytes;
+  const int slots = team.has_head(args, operand, h) ? (args.channels + 1) / 2 : 0;
   const auto for_each_slot = [&](auto body) KITCHEN_INLINE {
 #pragma nounroll
     for (int index = team.lane; index < slots; index += 1 << args.lanes_log2) {
@@ -155,8 +159,8 @@ KITCHEN_DEVICE void any_row(const Arguments& args, const Team& team, const Opera
       // With an odd width, the last slot has one channel, taken twice.
       const bool single = slot.starts[1] == args.channels;
       if (single) slot.starts[1] = slot.starts[0];
-      body(index, slot, single, load_float(args.dtype, operand.x, row + slot.starts[0]),
-           load_float(args.dtype, operand.x, row + slot.starts[1]));
+      body(index, slot, single, load_float(args.dtype, row, slot.starts[0]),
+           load_float(args.dtype, row, slot.starts[1]));
     }
   };
 
@@ -173,10 +177,10 @@ KITCHEN_DEVICE void any_row(const Arguments& args, const Team& team, const Opera
       b = b * factor * load_float(operand.scale_dtype, operand.scale, slot.starts[1]);
     }
     if (slot.rotated) {
-      rotate(a, b, load_floats<4>(args.freqs_dtype, args.freqs, team.offset(args.freqs_strides) + 4 * index));
+      rotate(a, b, load_floats<4>(args.freqs_dtype, team.row(args.freqs), 4 * index));
     }
-    store_float(args.dtype, operand.out, out_row + slot.starts[0], a);
-    store_float(args.dtype, operand.out, out_row + slot.starts[1], b);
+    store_float(args.dtype, out, slot.starts[0], a);
+    store_float(args.dtype, out, slot.starts[1], b);
   });
 }
 
@@ -190,7 +194,7 @@ KITCHEN_KERNEL(rope_any, kThreads, 4, Arguments) {
   const Team team(args);
   static_for<2>([&](auto o) KITCHEN_INLINE {
 #pragma nounroll
-    for (int h = 0; h < kHeadsEach; ++h) any_row(args, team, args.operands[o], team.group + h * args.groups);
+    for (int h = 0; h < kHeadsEach; ++h) any_row(args, team, args.operands[o], h);
   });
 }
 

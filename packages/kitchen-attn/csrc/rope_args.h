@@ -1,7 +1,7 @@
 // The arguments of the RoPE kernels.
 #pragma once
 
-#include "kitchen/types.h"
+#include "kitchen/divisor.h"
 
 namespace kitchen::rope {
 
@@ -11,29 +11,27 @@ constexpr int kHeadsEach = 2;
 // Channels in each half of a slot of the wide kernels.
 constexpr int kWideRun = 8;
 
-// A row's place is a position, on three axes, and a head. The heads of one position share their matrices.
-// Strides are in elements.
-struct Strides {
-  i64 position[3];
-  i64 head;
+// A team of lanes has three indices, the fastest first. If the matrices repeat along an axis, that is the
+// first, and team g takes heads g, g + groups, ... of it.
+struct Rows {
+  u8* data;
+  i64 index_bytes[3];
+  i64 next_head_bytes;  // from one of a team's heads to the next
 };
 
 struct Operand {
-  const void* x;
-  void* out;
+  Rows x, out;
   const void* scale;  // null: no norm
-  Strides x_strides, out_strides;
   Dtype scale_dtype;
-  u32 heads;
+  int heads;  // the extent of the first index
 };
 
 struct Arguments {
   Operand operands[2];
-  const void* freqs;
-  Strides freqs_strides;
+  Rows freqs;
   Dtype dtype, freqs_dtype;
-  u32 extents[3];  // of the positions
-  u32 groups;      // teams of lanes for each position; team g takes heads g, g + groups, ...
+  Divisor groups, middle;  // the extents of the first two indices
+  u32 teams;
   u32 lanes_log2;  // the size of a team
   int channels, pairs;
   int split_half;

@@ -29,36 +29,37 @@ inline void launch(const Queue& queue, Address q, Axes shape, Axes q_strides, Ad
                    float epsilon) {
   for (int axis = 0; axis < 3; ++axis) freqs_strides[axis] *= freqs_shape[axis] > 1;
   const int head_axis = find_head_axis(shape, k ? k_shape : shape, freqs_strides);
-  const auto strides_of = [&](const auto& strides) {
-    return Strides{{strides[0], strides[1], strides[2]}, head_axis < 0 ? 0 : strides[head_axis]};
-  };
-  const auto heads_of = [&](const Axes& extents) { return head_axis < 0 ? 1 : u32(extents[head_axis]); };
+  const int first_axis = head_axis < 0 ? 2 : head_axis;
+  const int axes[] = {first_axis, first_axis == 2 ? 1 : 2, first_axis == 0 ? 1 : 0};
 
+  // Without k, the later half of the heads stands in for it.
+  const bool halved = !k && head_axis >= 0;
+  const i64 q_heads = halved ? ceil_div<i64>(shape[first_axis], 2) : shape[first_axis];
+  const i64 k_heads = k ? k_shape[first_axis] : shape[first_axis] - q_heads;
+  const i64 groups = ceil_div<i64>(greater(q_heads, k_heads), head_axis < 0 ? 1 : kHeadsEach);
+  const i64 teams = groups * shape[axes[1]] * shape[axes[2]];
+
+  if (teams >> 31) throw std::length_error("rope: 2^31 rows are more than one launch can take");
+
+  const auto rows_of = [&](Address data, const auto& strides, Dtype type, i64 first_head = 0) {
+    const auto bytes = [&](int index) { return strides[axes[index]] * size_of(type); };
+    return Rows{data + first_head * bytes(0), {bytes(0), bytes(1), bytes(2)}, groups * bytes(0)};
+  };
   Arguments args{
-      .operands = {{q, q_out, q_scale, strides_of(q_strides), strides_of(q_out_strides), q_scale_dtype,
-                    heads_of(shape)},
-                   {k, k_out, k_scale, strides_of(k_strides), strides_of(k_out_strides), k_scale_dtype,
-                    heads_of(k_shape)}},
-      .freqs = freqs,
-      .freqs_strides = strides_of(freqs_strides),
+      .operands = {{rows_of(q, q_strides, dtype), rows_of(q_out, q_out_strides, dtype), q_scale,
+                    q_scale_dtype, int(q_heads)},
+                   {rows_of(k, k_strides, dtype), rows_of(k_out, k_out_strides, dtype), k_scale,
+                    k_scale_dtype, int(k_heads)}},
+      .freqs = rows_of(freqs, freqs_strides, freqs_dtype),
       .dtype = dtype,
       .freqs_dtype = freqs_dtype,
+      .groups = Divisor::of(groups),
+      .middle = Divisor::of(shape[axes[1]]),
+      .teams = u32(teams),
   };
-  auto& [first, second] = args.operands;
-  if (!k) {  // The later half of the heads stands in for k.
-    second = first;
-    second.heads = first.heads / 2;
-    first.heads -= second.heads;
-    second.x = q + first.heads * first.x_strides.head * size_of(dtype);
-    second.out = q_out + first.heads * first.out_strides.head * size_of(dtype);
-  }
-  args.groups = ceil_div<u32>(greater(first.heads, second.heads), kHeadsEach);
-
-  i64 teams = args.groups;
-  for (int axis = 0; axis < 3; ++axis) {
-    const i64 extent = axis == head_axis ? 1 : shape[axis];
-    teams *= extent;
-    args.extents[axis] = u32(extent);
+  if (halved) {
+    args.operands[1] = {rows_of(q, q_strides, dtype, q_heads), rows_of(q_out, q_out_strides, dtype, q_heads),
+                        q_scale, q_scale_dtype, int(k_heads)};
   }
   args.channels = int(shape[3]);
   args.pairs = int(freqs_shape[3]);

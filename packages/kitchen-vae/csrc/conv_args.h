@@ -4,6 +4,7 @@
 // the order of a filter in memory. Axes are numbered frame, row, column.
 #pragma once
 
+#include "kitchen/divisor.h"
 #include "kitchen/hopper/tensor_map.h"
 #include "kitchen/tile/matrix.h"
 #include "kitchen/tile/shape.h"

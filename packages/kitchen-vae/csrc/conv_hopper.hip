@@ -1,8 +1,8 @@
 // 3-D convolution on Hopper's own pipeline: TMA fills a ring of stages and wgmma drains it.
 //
-// Blocks are persistent. One thread copies, and two groups multiply half of the patch each. TMA fills what
-// lies outside x with zeros, which is the padding. Moving down one tap of R moves one row down the staged
-// patch, so three taps share one copy.
+// Blocks are persistent. Each wave of one group issues one of a stage's copies, and two groups multiply half
+// of the patch each. TMA fills what lies outside x with zeros, which is the padding. Moving down one tap of R
+// moves one row down the staged patch, so three taps share one copy.
 #include "conv_epilogue.h"
 #include "kitchen/hopper/copy.h"
 #include "kitchen/hopper/wgmma.h"
@@ -28,7 +28,8 @@ class PatchConv {
     block_barrier();
     if (thread_index() >= kMultiplyingThreads) {
       shrink_registers<56>();
-      if (thread_index() == kMultiplyingThreads) copy_tiles(args, shared);
+      const int tap = shuffle((thread_index() - kMultiplyingThreads) / kWaveSize, 0) - 1;
+      if (lane_index() == 0 && tap < args.stage_taps) copy_tiles(args, shared, tap);
     } else {
       grow_registers<224>();
       multiply_tiles(args, shared);
@@ -65,7 +66,8 @@ class PatchConv {
     }
   };
 
-  static KITCHEN_DEVICE void copy_tiles(const PatchArgs& args, Shared& shared) {
+  // The weights of one of each stage's taps, or x if `tap` is -1.
+  static KITCHEN_DEVICE void copy_tiles(const PatchArgs& args, Shared& shared, int tap) {
     const auto& [extents, taps, strides, before] = args.geometry;
     Cursor<Tile.stages> cursor;
     for (int index = block_x(); index < args.tiles; index += args.blocks) {
@@ -80,16 +82,14 @@ class PatchConv {
               Stage& stage = shared.stages[cursor.stage];
               Barrier& full = shared.full[cursor.stage];
               shared.empty[cursor.stage].wait(cursor.parity ^ 1);
-              full.arrive_expecting(args.stage_bytes);
-              copy_box(&stage.x, args.x, {byte, x + s, y + r, frame + t, origin.item}, full);
-#pragma unroll 1
-              for (int i = 0; i < args.stage_taps; ++i) {
-                const int depth = ((t * taps[1] + r + i) * taps[2] + s) * args.channel_bytes + byte;
-                if constexpr (Tile.shuffled()) {
-                  copy_box(&stage.weights[i], args.weight, {depth, 0, 0, 0, origin.filter / 32}, full);
-                } else {
-                  copy_box(&stage.weights[i], args.weight, {depth, origin.filter}, full);
-                }
+              const int depth = ((t * taps[1] + r + tap) * taps[2] + s) * args.channel_bytes + byte;
+              if (tap < 0) {
+                full.arrive_expecting(args.stage_bytes);
+                copy_box(&stage.x, args.x, {byte, x + s, y + r, frame + t, origin.item}, full);
+              } else if constexpr (Tile.shuffled()) {
+                copy_box(&stage.weights[tap], args.weight, {depth, 0, 0, 0, origin.filter / 32}, full);
+              } else {
+                copy_box(&stage.weights[tap], args.weight, {depth, origin.filter}, full);
               }
             }
           }

@@ -24,10 +24,10 @@ struct ConvProblem {
     return {out[0] * out[2] * out[3] * out[4], filters(), taps() * channel_bytes(), 2};
   }
 
-  // The two pipelines add in different orders. The picture's size has no say in which one runs, so a strip of
-  // a frame gets the same bits as the whole.
+  // TMA is slow on pixels of 16 bytes. The two pipelines add in different orders. The picture's size has no
+  // say in which one runs, so a strip of a frame gets the same bits as the whole.
   bool fits_hopper(const Hardware& hardware) const {
-    return hardware.hopper && strides[1] <= 4 && strides[2] <= 4;
+    return hardware.hopper && weight[1] > 8 && strides[1] <= 4 && strides[2] <= 4;
   }
 
   bool fits(const PatchTile& tile) const { return !tile.shuffled() || filters() % 32 == 0; }

@@ -39,28 +39,32 @@ KITCHEN_DEVICE PixelSums sum_over_runs(PixelSums sums, int runs, int row, int tu
   return sums;
 }
 
-// y = (x - mean) * scale + bias, for a thread's channels.
+// y = (x - mean) * scale + bias, for a thread's channels. It issues all of its loads before it uses one.
 template <int N>
 struct Affine {
-  Packed<float, N> mean = {}, scale, bias = {};
+  Packed<float, N> mean, scale, bias;
 
-  KITCHEN_DEVICE Affine(const NormArgs& args, int channel) {
+  // `stats` are the frame's, or null.
+  KITCHEN_DEVICE Affine(const NormArgs& args, const float* stats, int channel) {
+    RawRun<N> weights, biases;
+    if (args.weight) weights.read(args.weight_dtype, args.weight + channel * size_of(args.weight_dtype));
+    if (args.bias) biases.read(args.bias_dtype, args.bias + channel * size_of(args.bias_dtype));
 #pragma unroll
-    for (int i = 0; i < N; ++i) scale[i] = 1;
-    if (args.weight) scale = read_run<N>(args.weight_dtype, args.weight, channel);
-    if (args.bias) bias = read_run<N>(args.bias_dtype, args.bias, channel);
-  }
-
-  KITCHEN_DEVICE void take_stats(const NormArgs& args, i64 frame, int channel) {
-    const float* stats = args.stats + frame * args.groups * 2;
+    for (int i = 0; i < N; ++i) mean[i] = 0, scale[i] = 1;
+    if (stats) {
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      u32 group = channel + i;
-      args.group_channels.take(group);
-      const auto pair = load<Packed<float, 2>>(stats + 2 * group);
-      mean[i] = pair[0];
-      scale[i] *= pair[1];
+      for (int i = 0; i < N; ++i) {
+        u32 group = channel + i;
+        args.group_channels.take(group);
+        const auto pair = load<Packed<float, 2>>(stats + 2 * group);
+        mean[i] = pair[0], scale[i] = pair[1];
+      }
     }
+    bias = biases.widen(args.bias_dtype);
+    if (!args.weight) return;
+    const auto weight = weights.widen(args.weight_dtype);
+#pragma unroll
+    for (int i = 0; i < N; ++i) scale[i] *= weight[i];
   }
 };
 
@@ -71,34 +75,37 @@ KITCHEN_DEVICE void normalize(const NormArgs& args, Dtype dtype) {
   Walker<N> walker(sweep, sweep.first_block + block_x());
   const int frame = walker.frame - args.front, channel_bytes = walker.channel * size_of(dtype);
   u8* out = args.out.at(walker.item, walker.frame, 0, 0) + channel_bytes;
-  const auto target = [&]() KITCHEN_INLINE {
-    return out + (walker.y * args.out.row_bytes + walker.x * args.out.pixel_bytes);
+  const auto target = [&](const Walker<N>& at) KITCHEN_INLINE {
+    return out + (at.y * args.out.row_bytes + at.x * args.out.pixel_bytes);
   };
   if (frame < 0) {
-    for (; walker.here(); walker.advance()) write_run<N>(dtype, target(), {});
+    for (; walker.here(); walker.advance()) write_run<N>(dtype, target(walker), {});
     return;
   }
 
   const u8* source = args.x.at(walker.item, frame, 0, 0) + channel_bytes;
-  Affine<N> affine(args, walker.channel);
-  if (!Rms && args.stats) affine.take_stats(args, i64(walker.item) * args.frames + frame, walker.channel);
-
-#pragma unroll 1
-  for (int turn = 0; walker.block_has_more(); turn ^= 1) {
-    RawRun<N> raw[kPixelsInFlight];
-    u8* targets[kPixelsInFlight];
-    bool here[kPixelsInFlight], inside[kPixelsInFlight];
+  RawRun<N> raw[kPixelsInFlight];
+  // The walker runs a round ahead, at the loads; this one follows it, at the stores.
+  Walker<N> follower = walker;
+  bool inside[kPixelsInFlight];
+  const auto fetch = [&]() KITCHEN_INLINE {
 #pragma unroll
     for (int p = 0; p < kPixelsInFlight; ++p, walker.advance()) {
       const int y = walker.y - args.top, x = walker.x - args.left;
-      here[p] = walker.here();
-      inside[p] = here[p] && (!args.zero_pad || (u32(y) < u32(args.height) && u32(x) < u32(args.width)));
-      targets[p] = target();
+      inside[p] =
+          walker.here() && (!args.zero_pad || (u32(y) < u32(args.height) && u32(x) < u32(args.width)));
       const u32 source_y = mirrored(y, args.height), source_x = mirrored(x, args.width);
+      raw[p] = {};
       if (inside[p])
         raw[p].read(dtype, source + (source_y * args.x.row_bytes + source_x * args.x.pixel_bytes));
     }
+  };
+  fetch();
+  const i64 first_stat = (i64(walker.item) * args.frames + frame) * args.groups * 2;
+  const Affine<N> affine(args, !Rms && args.stats ? args.stats + first_stat : nullptr, walker.channel);
 
+#pragma unroll 1
+  for (int turn = 0;; turn ^= 1) {
     PixelSums squares = {};
     if constexpr (Rms) {
 #pragma unroll
@@ -130,8 +137,11 @@ KITCHEN_DEVICE void normalize(const NormArgs& args, Dtype dtype) {
           for (int i = 0; i < N; ++i) values[i] = silu(values[i]);
         }
       }
-      if (here[p]) write_run<N>(dtype, targets[p], values);
+      if (follower.here()) write_run<N>(dtype, target(follower), values);
+      follower.advance();
     }
+    if (!walker.block_has_more()) return;
+    fetch();
   }
 }
 

@@ -1,6 +1,7 @@
 // The arguments of the norm kernels.
 #pragma once
 
+#include "kitchen/divisor.h"
 #include "volume.h"
 
 namespace kitchen::vae {
@@ -48,7 +49,7 @@ struct StatsArgs {
 struct NormArgs {
   Sweep sweep;  // of the output
   Volume x, out;
-  const void *weight, *bias;
+  const u8 *weight, *bias;
   const float* stats;  // for GroupNorm; null leaves the norm out
   Dtype dtype, weight_dtype, bias_dtype;
   int groups;

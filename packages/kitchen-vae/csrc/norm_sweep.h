@@ -66,21 +66,16 @@ struct RawRun {
 
   KITCHEN_DEVICE Packed<float, N> widen(Dtype dtype) const {
     if (dtype == Dtype::f32) return bit_cast<Packed<float, N>>(words);
-    Packed<float, N> values;
+    if constexpr (N == 1) {
+      return {unpack(dtype, words[0], 0)};
+    } else {
+      Packed<u32, N / 2> pairs;
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = unpack(dtype, words[i / 2], i % 2);
-    return values;
+      for (int i = 0; i < N / 2; ++i) pairs[i] = words[i];
+      return unpack_all<N>(dtype, pairs);
+    }
   }
 };
-
-template <int N>
-KITCHEN_DEVICE Packed<float, N> read_run(Dtype dtype, const void* base, int index) {
-  if constexpr (N == 1) {
-    return {load_float(dtype, base, index)};
-  } else {
-    return load_floats<N>(dtype, base, index);
-  }
-}
 
 template <int N>
 KITCHEN_DEVICE void write_run(Dtype dtype, u8* address, const Packed<float, N>& values) {
