@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from kitchen_core._cli import main
 from kitchen_models import Checkpoint, CheckpointError, QuantizedWeight, convert_checkpoint
-from kitchen_models._checkpoint import policy
+from kitchen_models._checkpoint import convert, policy
 from measures import nrmse, same_bits
 
 PREFIX = "model.diffusion_model."
@@ -68,6 +68,15 @@ def test_convert_changes_the_linears_and_nothing_else(source, to, formats, bound
                 assert report[name].error == pytest.approx(error)
             else:
                 assert same_bits(new, old)
+
+
+def test_working_in_runs_of_rows_changes_nothing(source, monkeypatch):
+    target, report = converted(source, "int8-convrot")
+    whole = target.read_bytes()
+    monkeypatch.setattr(convert, "_ELEMENTS_AT_ONCE", 5 * 512)
+    target, in_runs = converted(source, "int8-convrot")
+    assert target.read_bytes() == whole
+    assert [layer.error for layer in in_runs.values()] == pytest.approx([x.error for x in report.values()])
 
 
 def test_patterns_override_the_rule(source):

@@ -24,7 +24,8 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _FP8S = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 # Another converter's notes, which would be false of a file without INT8 layers.
 _INT8_METADATA = ("int8_quantized", "int8_model_type")
-_ELEMENTS_AT_ONCE = 1 << 20
+# Few enough that the rotation's temporaries stay in the processor's cache.
+_ELEMENTS_AT_ONCE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,7 @@ def _outline(old: Tensor | QuantizedWeight, to: str) -> Tensor | QuantizedWeight
     rotated = to == "int8-convrot"
     return QuantizedWeight(
         torch.empty(shape, dtype=torch.int8 if rotated else torch.float8_e4m3fn, device="meta"),
-        torch.empty((shape[0], 1) if rotated else (), device="meta"),
+        torch.empty((shape[0], 1) if rotated else (), dtype=torch.float32, device="meta"),
         policy.group_size_for(shape[1]) if rotated else None,
         full_precision=isinstance(old, QuantizedWeight) and old.full_precision,
     )
@@ -191,17 +192,29 @@ def _convert(key: str, old: Tensor | QuantizedWeight, to: str) -> tuple[Tensor |
         rounded = values.bfloat16()
         return rounded, _error(rounded.reshape(-1), values.reshape(-1))
     group_size = policy.group_size_for(values.shape[1]) if to == "int8-convrot" else None
-    new = quantize_int8(values, group_size) if group_size else quantize_fp8(values)
+    new = _quantize_by_rows(values, group_size) if group_size else quantize_fp8(values)
     if isinstance(old, QuantizedWeight):
         new = replace(new, full_precision=old.full_precision)
     return new, _error(new, values)
 
 
+def _row_runs(tensor: Tensor) -> Iterator[slice]:
+    step = max(1, _ELEMENTS_AT_ONCE // math.prod(tensor.shape[1:]))
+    return (slice(start, start + step) for start in range(0, len(tensor), step))
+
+
+def _quantize_by_rows(values: Tensor, group_size: int) -> QuantizedWeight:
+    codes = torch.empty(values.shape, dtype=torch.int8)
+    scale = torch.empty(len(values), 1, dtype=torch.float32)
+    for rows in _row_runs(values):
+        part = quantize_int8(values[rows], group_size)
+        codes[rows], scale[rows] = part.codes, part.scale
+    return QuantizedWeight(codes, scale, group_size)
+
+
 def _error(new: Tensor | QuantizedWeight, old: Tensor) -> float:
     difference = size = 0.0
-    step = max(1, _ELEMENTS_AT_ONCE // math.prod(old.shape[1:]))
-    for start in range(0, len(old), step):
-        rows = slice(start, start + step)
+    for rows in _row_runs(old):
         if isinstance(new, Tensor):
             part = new[rows]
         else:
