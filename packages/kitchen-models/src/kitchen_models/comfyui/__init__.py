@@ -1,0 +1,6 @@
+"""Kitchen inside ComfyUI: what the custom node folder calls."""
+
+from kitchen_models.comfyui._install import install, uninstall
+from kitchen_models.comfyui._node import KitchenAttention
+
+__all__ = ["KitchenAttention", "install", "uninstall"]
