@@ -5,6 +5,7 @@
 
 The weights are random, so nothing is downloaded. The default, 81 frames of 832 x 480, is 32760 tokens.
 How much Sol-Attn skips depends on the data: with trained weights both its time and its error will differ.
+The error is relative: to the stock transformer, and to the VAE in float32.
 """
 
 import argparse
@@ -28,7 +29,13 @@ TRANSFORMERS: dict[str, Callable[[Any], object]] = {
     "    + INT8 attention": km.optimize,
     "    + Sol-Attn, tau 1.3": lambda model: km.optimize(model, attention=km.Attention(tau=1.3)),
 }
-VAES: dict[str, Callable[[Any], object]] = {"diffusers": lambda _: None, "Kitchen": km.optimize}
+VAES: dict[str, Callable[[Any], object]] = {
+    "diffusers": lambda _: None,
+    "diffusers, channels last": lambda vae: [
+        conv.to(memory_format=torch.channels_last_3d) for conv in vae.modules() if isinstance(conv, nn.Conv3d)
+    ],
+    "Kitchen": km.optimize,
+}
 
 
 def measure(run: Callable[[Any], Tensor], model: nn.Module, repeats: int) -> tuple[Tensor, float, float]:
@@ -56,17 +63,19 @@ def compare(
     variants: Mapping[str, Callable[[Any], object]],
     run: Callable[[Any], Tensor],
     repeats: int,
+    expected: Tensor | None = None,
 ) -> None:
+    """The error is the relative distance from `expected`, or else from the first variant's result."""
     print(f"\n{title:<34}{'ms':>9}{'speed-up':>10}{'peak GiB':>10}{'error':>9}")
-    baseline = None
+    stock_seconds = 0.0
     for label, change in variants.items():
         gc.collect()
-        torch.manual_seed(0)
         model = build()
         change(model)
         result, seconds, peak = measure(run, model, repeats)
         del model
-        expected, stock_seconds = baseline = baseline or (result.float(), seconds)
+        expected = result.float() if expected is None else expected
+        stock_seconds = stock_seconds or seconds
         error = (result - expected).square().sum().sqrt() / expected.square().sum().sqrt()
         print(
             f"{label:<34}{seconds * 1e3:9.1f}{stock_seconds / seconds:9.2f}x{peak:10.2f}{error:9.2%}",
@@ -100,7 +109,8 @@ def main() -> None:
     latents, text = torch.randn(shape).to(device, dtype), torch.randn(1, 512, 4096).to(device, dtype)
     timestep = torch.tensor([500], device=device)
 
-    def build(model_class: Any, **config: int) -> nn.Module:
+    def build(model_class: Any, dtype: torch.dtype, **config: int) -> Any:
+        torch.manual_seed(0)
         with device:
             model = model_class(**config).eval()
         for name, parameter in model.named_parameters():
@@ -113,7 +123,11 @@ def main() -> None:
         compare(
             f"transformer, {latents[0, 0].numel() // 4} tokens",
             lambda: build(
-                WanTransformer3DModel, num_attention_heads=12, ffn_dim=8960, num_layers=arguments.blocks
+                WanTransformer3DModel,
+                dtype,
+                num_attention_heads=12,
+                ffn_dim=8960,
+                num_layers=arguments.blocks,
             ),
             TRANSFORMERS,
             lambda model: model(latents, timestep, text).sample,
@@ -122,10 +136,11 @@ def main() -> None:
     if arguments.only != "transformer":
         compare(
             f"VAE decode, {arguments.frames} x {arguments.width} x {arguments.height}",
-            lambda: build(AutoencoderKLWan),
+            lambda: build(AutoencoderKLWan, dtype),
             VAES,
             lambda vae: vae.decode(latents).sample,
             arguments.repeats,
+            build(AutoencoderKLWan, torch.float32).decode(latents.float()).sample.cpu(),
         )
 
 

@@ -1,6 +1,7 @@
 """One rank of test_distributed.py, started by torchrun. It saves what each case returned or raised."""
 
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -22,6 +23,24 @@ def exact_attention(q, k, v, *, scale, attn_mask, return_lse):
     return (out, scores.logsumexp(3).float()) if return_lse else out
 
 
+def split_wan():
+    """An optimized model's result alone and under diffusers' Ulysses, and the shapes of its attention."""
+    from tiny import denoise, diffusers, wan, wan_inputs
+
+    torch.manual_seed(0)
+    model, inputs = wan(), wan_inputs(frames=12)
+    km.optimize(model, attention=km.Attention(tau=1.0, sparse_from=300))
+    alone = denoise(model, inputs)
+    with (
+        mock.patch("torch._C._get_accelerator", return_value=torch.device("cpu")),
+        mock.patch("torch.accelerator.device_count", return_value=1),
+    ):
+        model.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=2))
+    with recording() as calls:
+        split = denoise(model, inputs)
+    return alone, split, [tuple(call.args[0].shape) for call in calls if call.op.name == "sol_attn"]
+
+
 def main(folder, device):
     dist.init_process_group("gloo")
     results = {}
@@ -36,6 +55,8 @@ def main(folder, device):
             results[name] = out.cpu(), exact.cpu(), {call.choice.backend for call in ran}
         except ck.ArgumentError as error:
             results[name] = str(error)
+    if dist.get_world_size() == 2 and device == "cpu" and find_spec("diffusers"):
+        results["wan"] = split_wan()
     torch.save(results, folder / f"{dist.get_rank()}.pt")
     dist.destroy_process_group()
 

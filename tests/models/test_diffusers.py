@@ -11,7 +11,17 @@ import kitchen_core as ck
 import kitchen_models as km
 from kitchen_core._op import recording
 from measures import nrmse, same_bits
-from models.tiny import INT8_ALWAYS, denoise, diffusers, op_counts, varied, wan, wan_inputs, wan_vae
+from models.tiny import (
+    INT8_ALWAYS,
+    denoise,
+    diffusers,
+    h3_transformer,
+    op_counts,
+    varied,
+    wan,
+    wan_inputs,
+    wan_vae,
+)
 
 SPARSE_ALWAYS = km.Attention(tau=1.0, sparse_from=0, int8_from=0)
 
@@ -157,7 +167,17 @@ def unet():
     }  # fmt: skip
 
 
-@pytest.mark.parametrize("build", [flux, unet])
+def h3():
+    return h3_transformer(), {
+        "hidden_states": torch.randn(1, 20, 96), "audio_hidden_states": torch.randn(1, 4, 32),
+        "encoder_hidden_states": torch.randn(1, 6, 16), "timestep": torch.tensor([0.3, 1.0]),
+        "timestep_indices": (torch.arange(30) < 6).long(), "token_tags": torch.arange(30) % 3,
+        "position_ids": torch.rand(30, 3) * 4, "text_indices": torch.arange(6),
+        "audio_indices": torch.arange(6, 10), "video_indices": torch.arange(10, 30),
+    }  # fmt: skip
+
+
+@pytest.mark.parametrize("build", [flux, unet, h3])
 def test_other_denoisers(build):
     model, inputs = build()
     expected = denoise(varied(model), inputs)
@@ -218,6 +238,33 @@ def test_compiles_as_one_graph(attention):
     with recording() as calls:
         assert nrmse(denoise(model, inputs), expected) < 1e-3
     assert op_counts(calls) == op_counts(expected_calls)
+
+
+@torch.no_grad()
+def test_the_vae_compiles_as_one_graph():
+    vae, x = wan_vae().half(), torch.randn(1, 32, 1, 2, 2).half()
+    km.optimize(vae)
+
+    def middle(x):
+        x = vae.decoder.mid_block(x, [None] * 4, [0])
+        return vae.decoder.up_blocks[0].upsamplers[0](x)
+
+    torch.compiler.reset()
+    assert nrmse(torch.compile(middle, fullgraph=True, backend="aot_eager")(x), middle(x)) < 1e-3
+
+
+def test_block_caching_works_and_can_be_removed():
+    model, inputs = wan(), wan_inputs()
+    km.optimize(model)
+    expected = denoise(model, inputs)
+    model.enable_cache(diffusers.FirstBlockCacheConfig())
+    with model.cache_context("cond"), recording() as calls:
+        for _ in range(2):
+            assert nrmse(denoise(model, inputs), expected) < 1e-6
+    assert op_counts(calls)["int8_gemm"] == 30
+    model.disable_cache()
+    km.optimize(model)
+    assert same_bits(denoise(model, inputs), expected)
 
 
 def offload(model, kind, device):
@@ -329,5 +376,6 @@ def test_bad_arguments(arguments, message):
 
 
 def test_importing_needs_no_extra():
-    script = "import sys, kitchen_models; assert not {'diffusers', 'accelerate', 'peft'} & set(sys.modules)"
+    heavy = {"diffusers", "accelerate", "peft", "torch._dynamo"}
+    script = f"import sys, kitchen_models; assert not {heavy} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -109,7 +109,7 @@ def results(request, tmp_path_factory):
     command = [*torchrun, f"--master-port={port}", Path(__file__).with_name("ranks.py"), folder, DEVICE]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     done = subprocess.run(
-        [sys.executable, *command], env=environment, capture_output=True, text=True, timeout=300
+        [sys.executable, *command], env=environment, capture_output=True, text=True, timeout=180
     )
     assert done.returncode == 0, done.stderr
     return [torch.load(folder / f"{rank}.pt") for rank in range(size)]
@@ -137,6 +137,17 @@ def test_a_bad_argument_raises_on_every_rank(results, name):
     *_, first, last = FAULTS[name]
     assert first in results[0][name]
     assert last in results[-1][name]
+
+
+def test_a_whole_model_under_the_ulysses_of_diffusers(results):
+    pytest.importorskip("diffusers")
+    if len(results) != 2 or DEVICE != "cpu":
+        pytest.skip("it runs on two CPU ranks")
+    for result in results:
+        alone, split, shapes = result["wan"]
+        assert nrmse(split, alone) < 1e-3
+        # In each block: every token, and one of the two heads.
+        assert shapes == [(1, 300, 1, 64)] * 2
 
 
 def test_needs_a_process_group():

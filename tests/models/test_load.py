@@ -11,7 +11,7 @@ from torch import nn
 import kitchen_core as ck
 import kitchen_models as km
 from measures import cosine, nrmse, same_bits
-from models.tiny import denoise, diffusers, varied, wan, wan_inputs
+from models.tiny import denoise, diffusers, h3_transformer, wan, wan_inputs
 
 PREFIX = "model.diffusion_model."
 
@@ -159,12 +159,7 @@ def test_a_wholly_quantized_file_keeps_the_dtypes_of_from_pretrained(tmp_path, p
 
 @pytest.mark.parametrize("qkv_layout", ["stacked", "interleaved"])
 def test_scales_follow_their_rows_through_splits_and_swaps(path, qkv_layout):
-    source = varied(
-        diffusers.MiniMaxH3Transformer3DModel(
-            num_attention_heads=2, attention_head_dim=32, hidden_size=48, num_layers=1, num_refiner_layers=1,
-            ffn_dim=64, text_dim=16, time_embed_hidden_dim=16, time_embed_dim=16, rope_freq_dim=4,
-        )
-    )  # fmt: skip
+    source = h3_transformer()
     state, expected = source.state_dict(), {}
     for block in ("transformer_blocks.0", "token_refiner.refiner_blocks.0"):
         names = [f"{block}.{part}" for part in ("attn.to_q", "attn.to_k", "attn.to_v", "ff.net.0.proj")]

@@ -46,9 +46,18 @@ def wan_vae(model_class=diffusers.AutoencoderKLWan, **changes):
     return varied(model_class(**config | changes))
 
 
+def h3_transformer():
+    return varied(
+        diffusers.MiniMaxH3Transformer3DModel(
+            num_attention_heads=2, attention_head_dim=32, hidden_size=48, num_layers=1, num_refiner_layers=1,
+            ffn_dim=64, text_dim=16, time_embed_hidden_dim=16, time_embed_dim=16, rope_freq_dim=4,
+        )
+    )  # fmt: skip
+
+
 @torch.no_grad()
 def denoise(model, inputs):
-    return model(**inputs).sample
+    return model(**inputs, return_dict=False)[0]
 
 
 def op_counts(calls):

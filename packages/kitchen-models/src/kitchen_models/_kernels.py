@@ -9,7 +9,6 @@ from kitchen_core._op import ops
 from kitchen_core._plugin import UnavailableError
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def worth_calling(op: str, place: torch.device) -> bool:
     """False, with one warning, on a GPU that has no kernel for the op. Under KITCHEN_STRICT the op raises."""
     device = _platform.current.device_of(torch.empty(0, device=place))
@@ -24,3 +23,7 @@ def worth_calling(op: str, place: torch.device) -> bool:
             _dispatch._warn(f"the model uses PyTorch in place of {op}: {error}")
         return False
     return True
+
+
+# All that torch.compiler.assume_constant_result does, apart from taking a second to import the compiler.
+vars(worth_calling)["_dynamo_marked_constant"] = True

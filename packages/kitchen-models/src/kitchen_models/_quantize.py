@@ -40,7 +40,7 @@ def check_model(op: str, model: object) -> None:
 
 def check_not_offloaded(op: str, name: str, module: nn.Module) -> None:
     """Offloading hooks hold on to a layer's old weights and its old `forward`."""
-    if hasattr(module, "_hf_hook") or hasattr(module, "_diffusers_hook"):
+    if hasattr(module, "_hf_hook") or getattr(getattr(module, "_diffusers_hook", None), "hooks", None):
         allowed = f"without them: call {op} before you enable offloading, caching or parallelism"
         _checks.refuse(op, name or "the model", "under hooks of accelerate or diffusers", allowed)
 

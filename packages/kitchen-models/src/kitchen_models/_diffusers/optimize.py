@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from kitchen_core import _checks
 from kitchen_models._attention import Attention, Router, Routing
@@ -146,7 +147,8 @@ class _StepCounter:
     def __init__(self, router: Router, position: int | None) -> None:
         self.router, self.position = router, position
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    # torch.compiler.disable, but without importing the compiler along with this module.
+    @_disable_dynamo
     def __call__(self, _model: nn.Module, args: Any, kwargs: Any) -> None:
         time = kwargs["timestep"] if "timestep" in kwargs else args[self.position]
         # Conditioning tokens may have a fixed time of their own, at either end of the range.

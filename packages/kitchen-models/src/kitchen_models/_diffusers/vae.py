@@ -38,7 +38,7 @@ def fuse(vae: nn.Module, prefix: str) -> Iterator[tuple[str, str]]:
             yield name, _CONV
         elif kind == "Resample" and isinstance(module.resample, nn.Sequential):
             first, conv = modules[f"{name}.resample.0"], modules[f"{name}.resample.1"]
-            if isinstance(first, nn.Upsample):
+            if _doubles(first):
                 override(first, _upsample)
             override(conv, _conv2d)
             conv.weight.data = conv.weight.data.contiguous(memory_format=torch.channels_last)
@@ -50,6 +50,8 @@ def fuse(vae: nn.Module, prefix: str) -> Iterator[tuple[str, str]]:
             for part in ("norm1", "norm2") if kind == "ResidualBlock" else ("norm_out",):
                 override(getattr(module, part), _rms_norm_silu)
                 yield f"{name}.{part}", _NORM
+        elif kind == "AttentionBlock":
+            override(module, _attention_block)
         elif kind == "ResnetBlock3d" and module.conv1.spatial_padding_mode == "reflect":
             override(module, _h3_block)
             for part in ("norm1", "norm2"):
@@ -113,9 +115,23 @@ def _conv2d(conv: Any, x: Tensor) -> Tensor:
     return _convolve(x[:, :, None], conv.weight[:, :, None], conv.bias, None, stride, padding)[:, :, 0]
 
 
-def _upsample(module: nn.Upsample, x: Tensor) -> Tensor:
-    """It only copies values, so it needs no trip through fp32."""
-    return nn.Upsample.forward(module, x.contiguous(memory_format=torch.channels_last))
+def _doubles(module: nn.Module) -> bool:
+    return isinstance(module, nn.Upsample) and (module.mode, module.scale_factor) == ("nearest-exact", (2, 2))
+
+
+def _upsample(_module: nn.Upsample, x: Tensor) -> Tensor:
+    """Copies each pixel four times, in 8-byte words where it can: torch moves one element at a time."""
+    batch, channels, height, width = x.shape
+    pixels = x.permute(0, 2, 3, 1).reshape(-1)
+    if channels % 4 == 0 and not x.requires_grad:
+        pixels = pixels.view(torch.int64)
+    copies = pixels.view(batch, height, 1, width, 1, -1).expand(-1, -1, 2, -1, 2, -1).reshape(-1)
+    return copies.view(x.dtype).view(batch, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
+
+
+def _attention_block(block: nn.Module, x: Tensor) -> Tensor:
+    """On a channels-last input, torch 2.13 compiles the stock block wrongly for the CPU."""
+    return stock_forward(block, x.contiguous()).contiguous(memory_format=_CHANNELS_LAST)
 
 
 def _rms_norm_silu(norm: Any, x: Tensor, out: Tensor | None = None) -> Tensor:
