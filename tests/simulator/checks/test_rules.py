@@ -104,6 +104,19 @@ def test_a_barrier_publishes_only_global_stores_that_were_waited_for(probes, tar
         )
 
 
+def test_workgroups_must_not_read_each_others_stores(probes):
+    probes.launch("shift", [4], 32, words(192), 0)
+    for neighbour in (-1, 1):
+        with pytest.raises(SimulatorError, match="race between workgroups: this one reads"):
+            probes.launch("shift", [4], 32, words(192), neighbour)
+
+
+def test_workgroups_may_store_only_the_same_value_to_one_place(probes):
+    probes.launch("store_block_number", [2], 32, words(32), 0)
+    with pytest.raises(SimulatorError, match="race between workgroups: this one changes"):
+        probes.launch("store_block_number", [2], 32, words(32), 1 << 24)
+
+
 @pytest.mark.parametrize(
     ("kernel", "stride", "conflicts"),
     [

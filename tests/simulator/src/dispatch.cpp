@@ -203,11 +203,15 @@ void run_grid(CodeObject& code, const Kernel& kernel, const Dispatch& dispatch,
           code.target.c_str(), descriptor.scratch_bytes);
   }
   Grid grid(code, kernel, dispatch, executed);
-  for (u32 z = 0; z < dispatch.grid[2]; ++z) {
-    for (u32 y = 0; y < dispatch.grid[1]; ++y) {
-      for (u32 x = 0; x < dispatch.grid[0]; ++x) grid.run_workgroup({x, y, z});
+  // Even places first, so that a workgroup which reads what a neighbour on either side stores is found out.
+  const auto in_turn = [&](int axis, auto visit) {
+    for (u32 first : {0, 1}) {
+      for (u32 place = first; place < dispatch.grid[axis]; place += 2) visit(place);
     }
-  }
+  };
+  in_turn(2, [&](u32 z) {
+    in_turn(1, [&](u32 y) { in_turn(0, [&](u32 x) { grid.run_workgroup({x, y, z}); }); });
+  });
 }
 
 }  // namespace sim

@@ -8,20 +8,20 @@ namespace {
 // These prefer a number to a NaN, and order -0 below +0.
 float least(float a, float b) {
   const float tie = as_float(as_bits(a) | as_bits(b));
-  return a == b ? tie : (a < b) | (b != b) ? a : b;
+  return a == b ? tie : ((a < b) | (b != b)) ? a : b;
 }
 float most(float a, float b) {
   const float tie = as_float(as_bits(a) & as_bits(b));
-  return a == b ? tie : (a > b) | (b != b) ? a : b;
+  return a == b ? tie : ((a > b) | (b != b)) ? a : b;
 }
 
 // These prefer the NaN.
-float minimum(float a, float b) { return (a != a) | (b != b) ? a + b : least(a, b); }
-float maximum(float a, float b) { return (a != a) | (b != b) ? a + b : most(a, b); }
+float minimum(float a, float b) { return std::isunordered(a, b) ? a + b : least(a, b); }
+float maximum(float a, float b) { return std::isunordered(a, b) ? a + b : most(a, b); }
 
 [[gnu::always_inline]] inline float median(float a, float b, float c) {
   const float lowest = least(least(a, b), c), middle = most(least(a, b), least(most(a, b), c));
-  return (a != a) | (b != b) | (c != c) ? lowest : middle;
+  return ((a != a) | (b != b) | (c != c)) ? lowest : middle;
 }
 
 // Rounds to odd, so that the later rounding to fp16 gives what one rounding would.

@@ -31,6 +31,7 @@ void access_global(Wave& wave, const Instruction& instruction, u32 lanes, const 
   (writes ? sums.bytes_written : sums.bytes_read) += transfer.bytes * std::popcount(lanes);
 
   if (transfer.store) {
+    wave.memory->check_store(wave, instruction, lanes, addresses);
     store_lanes(wave, instruction, data, lanes, 0, addresses);
   } else if (writes) {
     update_lanes(wave, instruction, data.index, instruction.immediate, lanes, 0, addresses);

@@ -75,9 +75,33 @@ void GlobalMemory::check_scalar(u64 address, u32 bytes) {
   // The compiler widens a narrower value that it knows to be aligned, and discards the rest.
   const u32 needed = bytes == 4 ? 1 : bytes;
   if (!find(address, needed, false)) refuse("the wave", address, bytes, false);
+  for (u32 at = 0; at < bytes; at += 16) check_not_stored(address + at, bytes - at < 16 ? bytes - at : 16);
+}
+
+void GlobalMemory::check_not_stored(u64 address, u32 bytes) const {
+  if (footprint_.stored(address, bytes)) {
+    fault("race between workgroups: this one reads 0x%llx, which another has stored to", ull(address));
+  }
+}
+
+// Workgroups may store the same value to one place.
+void GlobalMemory::check_store(const Wave& wave, const Instruction& instruction, u32 lanes,
+                               const u64* addresses) {
+  const Operand& data = instruction.src[1];
+  const u32 bytes = instruction.transfer.bytes;
+  for_lanes(lanes, [&](int l) {
+    for_lanes(footprint_.stored(addresses[l], bytes), [&](int byte) {
+      const u8 mine = wave.v[data.index + byte / 4][l] >> (data.shift + byte % 4 * 8);
+      if (mine == *reinterpret_cast<const u8*>(addresses[l] + byte)) return;
+      fault("race between workgroups: this one changes 0x%llx, which another has stored to",
+            ull(addresses[l] + byte));
+    });
+    footprint_.add(addresses[l], bytes);
+  });
 }
 
 void GlobalMemory::begin_workgroup(int waves) {
+  footprint_.end_workgroup();
   logs_.resize(waves);
   for (Log& log : logs_) log.stores.clear(), log.span = {}, log.finished = SIZE_MAX;
 }
@@ -95,6 +119,9 @@ void GlobalMemory::record_store(const Wave& wave, const Instruction& instruction
 
 void GlobalMemory::check_load(const Wave& wave, u32 lanes, const u64* addresses, u32 bytes) const {
   const Span span = span_of(lanes, addresses, bytes);
+  if (footprint_.may_hold(span.begin, span.end)) {
+    for_lanes(lanes, [&](int l) { check_not_stored(addresses[l], bytes); });
+  }
   for (std::size_t other = 0; other < logs_.size(); ++other) {
     if (int(other) == wave.index || !logs_[other].span.meets(span)) continue;
     for (const Store& store : logs_[other].stores) {

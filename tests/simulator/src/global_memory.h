@@ -1,6 +1,7 @@
 // The memory that a launch may touch. Simulated addresses are the host's own.
 #pragma once
 
+#include "footprint.h"
 #include "wave.h"
 
 namespace sim {
@@ -30,6 +31,7 @@ class GlobalMemory {
   void begin_workgroup(int waves);
   void record_store(const Wave& wave, const Instruction& instruction, u32 lanes, const u64* addresses);
   void check_load(const Wave& wave, u32 lanes, const u64* addresses, u32 bytes) const;
+  void check_store(const Wave& wave, const Instruction& instruction, u32 lanes, const u64* addresses);
   void arrive(const Wave& wave);
   void next_phase();
 
@@ -53,12 +55,14 @@ class GlobalMemory {
   };
 
   static Span span_of(u32 lanes, const u64* addresses, u32 bytes);
+  void check_not_stored(u64 address, u32 bytes) const;
   const Extent* find(u64 address, u64 bytes, bool writes);
   [[noreturn]] void refuse(const std::string& who, u64 address, u32 bytes, bool writes) const;
 
   std::vector<Extent> extents_;
   std::size_t recent_ = 0;
   std::vector<Log> logs_;
+  Footprint footprint_;
 };
 
 }  // namespace sim

@@ -121,7 +121,7 @@ void multiply(Wave& wave, const Instruction& instruction) {
     for (int l = 0; l < kLanes; ++l) {
       const u32 product = i32(sums[e][l]), sum = c[e][l] + product;
       const bool overflow = i32((sum ^ product) & (sum ^ c[e][l])) < 0;
-      d[l] = clamp & overflow ? 0x7fffffff + (product >> 31) : sum;
+      d[l] = (clamp & overflow) ? 0x7fffffff + (product >> 31) : sum;
     }
   }
 }

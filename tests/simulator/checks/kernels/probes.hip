@@ -56,6 +56,14 @@ KERNEL hand_over(u32* words, u32* out) {
   out[thread()] = words[63 - thread()];
 }
 
+// Each workgroup has 32 words. It reads them `from` words further on, and stores them in place.
+KERNEL shift(u32* words, int from) {
+  u32* own = words + 32 * (block() + 1) + thread();
+  *own = own[from] + 1;
+}
+
+KERNEL store_block_number(u32* out, u32 factor) { out[thread()] = factor * block(); }
+
 KERNEL nested_loops(float* values, int outer, int inner) {
   float x = values[thread()];
 #pragma nounroll
