@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import nox
+from nox.command import CommandFailed
 
 sys.path.insert(0, str(Path(__file__).parent))
 sys.path.insert(0, str(Path(__file__).parent / "shared" / "cmake"))
@@ -131,17 +132,24 @@ def lint(session: nox.Session) -> None:
     env = environment.shared()
     env.install_torch()
     env.install_groups("lint", "test")
-    _run(session, "-m", "ruff", "check")
-    _run(session, "-m", "ruff", "format", "--check")
-    _run(session, "-m", "mypy")
-    patterns = ("*.h", "*.hip", "*.cpp")
-    sources = [
+    native = [
         str(path.relative_to(ROOT))
         for folder in ("packages", "shared", "tests")
-        for pattern in patterns
-        for path in (ROOT / folder).rglob(pattern)
+        for path in (ROOT / folder).rglob("*")
+        if path.suffix in (".h", ".hip", ".cpp")
     ]
-    session.log("clang-format --dry-run, on %d files", len(sources))
-    session.run(
-        "clang-format", "--dry-run", "--Werror", *sources, env=env.variables(), external=True, log=False
-    )
+    commands = {
+        "ruff check": ["ruff", "check"],
+        "ruff format": ["ruff", "format", "--check"],
+        "mypy": ["mypy"],
+        "clang-format": ["clang-format", "--dry-run", "--Werror", *native],
+    }
+    failed = []
+    for name, command in commands.items():
+        session.log(name)
+        try:
+            session.run(*command, env=env.variables(), external=True, log=False)
+        except CommandFailed:
+            failed.append(name)
+    if failed:
+        session.error(f"{', '.join(failed)} failed")
