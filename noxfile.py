@@ -145,10 +145,10 @@ def lint(session: nox.Session) -> None:
         "clang-format": ["clang-format", "--dry-run", "--Werror", *native],
     }
     failed = []
-    for name, command in commands.items():
+    for name, (program, *args) in commands.items():
         session.log(name)
         try:
-            session.run(*command, env=env.variables(), external=True, log=False)
+            session.run(env.programs / program, *args, external=True, log=False)
         except CommandFailed:
             failed.append(name)
     if failed:
