@@ -56,6 +56,15 @@ def test_a_repeated_call_reads_its_own_arguments(view, kernel_backend):
         assert all(map(same_bits, to_cpu(results), kernel_backend.run(ck.rms_rope, x, k, freqs, scale)))
 
 
+def test_a_result_keeps_the_order_of_the_axes(backend):
+    _, freqs, scale = inputs()
+    q, k, _ = torch.randn(2, 3, 3, 5, 32).bfloat16().permute(2, 0, 3, 1, 4)
+    freqs = freqs.transpose(1, 2)
+    for x, result in zip((q, k), backend.run(ck.rms_rope, q, k, freqs, scale), strict=True):
+        assert result.transpose(1, 2).is_contiguous()
+        assert_rounded_once(result, formula(x, freqs, scale), x.dtype)
+
+
 def test_expanded_inputs_give_the_same_bits(backend):
     x, freqs, scale = inputs(heads=1)
     q, k, freqs = x.expand(2, 3, 4, 32), x.expand(2, 3, 4, 32), freqs.expand(2, 3, 4, 16, 2, 2)

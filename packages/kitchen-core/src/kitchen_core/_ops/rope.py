@@ -126,7 +126,10 @@ def _check_one(op: str, x: Tensor, freqs_cis: Tensor, scale: Tensor | None, *opt
 
 
 def _like(x: Tensor) -> Tensor:
-    return torch.empty_like(x, memory_format=torch.contiguous_format)
+    """Dense, with the axes in x's order if that leaves each row contiguous."""
+    strides = x.stride()
+    keep = strides[-1] == 1 and all(stride > 1 for stride in strides[:-1])
+    return torch.empty_like(x, memory_format=torch.preserve_format if keep else torch.contiguous_format)
 
 
 def _reference(
