@@ -18,8 +18,9 @@ struct GemmOutput {
   const void* residual_scale;
   int rows, columns;
   Dtype dtype, bias_dtype, residual_scale_dtype;
-  bool scale_each_row, scale_each_column;  // otherwise one value serves all
-  bool aligned;                            // every pointer to 16 bytes, and `columns` to 8
+  // Flags are whole words: before gfx12 a scalar load cannot fetch less.
+  int scale_each_row, scale_each_column;  // otherwise one value serves all
+  int aligned;                            // every pointer to 16 bytes, and `columns` to 8
 };
 
 struct GemmArgs {
