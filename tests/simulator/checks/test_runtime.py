@@ -1,5 +1,7 @@
 """The module API refuses what the real one refuses."""
 
+import struct
+
 import pytest
 import torch
 
@@ -95,3 +97,13 @@ def test_a_planned_failure_happens_once():
             module.launch("add_one", [1], 32, total)
         module.launch("add_one", [1], 32, total)
     assert (int(total), len(machine.launches)) == (32, 1)
+
+
+@pytest.mark.parametrize("bit", [12, 14, 18], ids=["fp32 rounding", "fp16 rounding", "fp16 subnormals"])
+def test_floating_point_modes_that_are_not_simulated(bit):
+    code = bytearray(code_object("gemm", "gfx1201"))
+    # The first kernel descriptor starts with its LDS, scratch and argument sizes. Word 12 has the modes.
+    descriptor = code.index(struct.pack("<4I", 2048, 0, 32, 0))
+    code[descriptor + 48 + bit // 8] ^= 1 << bit % 8
+    with simulate("gfx1201") as machine, pytest.raises(SimulatorError, match="other than to nearest"):
+        Module(machine, bytes(code)).launch("none", [1], 128, 0, 0, 0, 0, 0)

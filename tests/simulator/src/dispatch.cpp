@@ -198,6 +198,9 @@ void run_grid(CodeObject& code, const Kernel& kernel, const Dispatch& dispatch,
   const char* name = kernel.name.c_str();
   const KernelDescriptor& descriptor = kernel.descriptor;
   if (!(descriptor.properties >> 10 & 1)) fault("kernel %s is not built for wave32", name);
+  if ((descriptor.resources1 >> 12 & 0xcf) != 0xc0) {
+    fault("kernel %s rounds other than to nearest, or flushes fp16 subnormals, which is not simulated", name);
+  }
   if (descriptor.scratch_bytes) {
     fault("kernel %s for %s uses %u bytes of scratch memory, which is not simulated", name,
           code.target.c_str(), descriptor.scratch_bytes);
