@@ -6,7 +6,7 @@ import torch
 
 
 def clustered(batch, rows, heads, channels, dtype=torch.bfloat16, keys=None):
-    """q, k and v in (B, T, H, D) whose blocks have means of their own, so that routing and the tail matter."""
+    """q, k and v in (B, T, H, D) whose blocks have means of their own, for routing to find."""
 
     def one(count, spread):
         means = torch.randn(batch, -(-count // 64), heads, channels).repeat_interleave(64, 1)[:, :count]

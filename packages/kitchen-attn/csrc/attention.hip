@@ -5,17 +5,16 @@
 namespace kitchen::attention {
 namespace {
 
-template <int D, int Rows>
-struct Work : BlockWork<D, Rows> {
-  const Weigher weigher;
+template <int D, int Rows, class Base = BlockWork<D, Rows, Rows == kTile, D != 96>>
+struct Work : Base {
+  const RowScales row_scales;
 
   KITCHEN_DEVICE explicit Work(const AttendArgs& args)
-      : BlockWork<D, Rows>(args, Loop<D, Rows>::first_row()), weigher(BlockWork<D, Rows>::weigher()) {}
+      : Base(args, Loop<D, Rows>::first_row()), row_scales(Base::row_scales()) {}
 
-  KITCHEN_DEVICE bool weigh(IntegerSums* sums, const LaneScales (&scales)[1], int tile,
-                            Weights<1>& weights) const {
-    weights = BlockWork<D, Rows>::weigh(weigher, sums, scales, [&](int) KITCHEN_INLINE { return tile; });
-    return true;
+  template <class Take>
+  KITCHEN_DEVICE void weigh(IntegerSums* sums, const LaneScales (&scales)[1], int tile, Take take) const {
+    take(Base::weigh(row_scales, sums, scales, [&](int) KITCHEN_INLINE { return tile; }));
   }
 };
 
@@ -23,7 +22,7 @@ template <int D, int Rows>
 KITCHEN_DEVICE void attend(const AttendArgs& args) {
   Work<D, Rows> work(args);
   auto average = Loop<D, Rows>::run(work.queries(), work.rows(), work);
-  work.finish(average, work.weigher, Loop<D, Rows>::first_channel());
+  work.finish(average, work.row_scales, Loop<D, Rows>::first_channel());
 }
 
 }  // namespace

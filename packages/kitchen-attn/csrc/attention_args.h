@@ -200,10 +200,11 @@ struct TokenArgs {
   i64 first;
 };
 
-// The Hopper loop takes two tiles a step, and has this many steps in shared memory.
-KITCHEN_SHARED_CODE int hopper_stages(int rows) { return rows > kTile ? 4 : 2; }
-KITCHEN_SHARED_CODE int hopper_shared_bytes(int dim, int rows) {
-  return (rows + hopper_stages(rows) * 4 * kTile) * dim + 512;
+// The Hopper loop takes this many tiles a step, and has two steps in shared memory.
+constexpr int kHopperStages = 2;
+KITCHEN_SHARED_CODE int hopper_tiles(int dim, bool sparse) { return sparse && dim <= 128 ? 2 : 1; }
+KITCHEN_SHARED_CODE int hopper_shared_bytes(int dim, int tiles) {
+  return (1 + 2 * kHopperStages * tiles) * kTile * dim + 256;
 }
 
 }  // namespace kitchen::attention

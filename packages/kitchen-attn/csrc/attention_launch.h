@@ -15,6 +15,16 @@ inline i64 items_per_launch(const Hardware& hardware, int dim, i64 tile_pairs) {
   return (each > 24 ? each / 24 * 24 : each) * hardware.multiprocessors;
 }
 
+// For tests and benchmarks: whether to keep Hopper to the loop that RDNA runs, the height of dense blocks,
+// and the most blocks in a launch. The numbers are 0 to choose.
+struct Overrides {
+  bool portable;
+  int rows, most_blocks;
+
+  Overrides(const std::array<int, 3>& n) : portable(n[0]), rows(n[1]), most_blocks(n[2]) {}
+  i64 limit(i64 chosen) const { return most_blocks ? most_blocks : chosen; }
+};
+
 // Calls body(first, count) on stretches of [first, end).
 template <class Body>
 void in_launches(i64 first, i64 end, i64 most, Body body) {
@@ -91,32 +101,40 @@ inline void prepare(const Queue& queue, Sizes sizes, WorkspaceArgument slots, in
   }
 }
 
-inline bool uses_wgmma(const Hardware& hardware, int dim, bool portable) {
-  return hardware.hopper && !portable && dim <= 128;
-}
-
 // How many query rows a block of dense attention takes. Tall blocks share their keys, short ones fill the
 // GPU.
-inline int dense_rows(const Hardware& hardware, const Problem& problem, bool portable) {
-  const int tall = uses_wgmma(hardware, problem.dim, portable) ? 192 : 128;
-  const i64 blocks = problem.q_heads() * ceil_div(problem.q.rows, tall);
-  const int wasted = round_up(problem.q.rows, tall) - round_up(problem.q.rows, kTile);
-  const bool fills = blocks >= 2 * hardware.multiprocessors && 8 * wasted <= problem.q.rows;
-  return problem.dim <= 128 && fills ? tall : kTile;
+inline int dense_rows(const Hardware& hardware, const Problem& problem, Overrides overrides) {
+  constexpr int kTall = 2 * kTile;
+  if (problem.dim > 128 || (hardware.hopper && !overrides.portable)) return kTile;
+  if (overrides.rows) return overrides.rows;
+  const i64 blocks = problem.q_heads() * ceil_div(problem.q.rows, kTall);
+  const int wasted = round_up(problem.q.rows, kTall) - round_up(problem.q.rows, kTile);
+  return blocks >= 2 * hardware.multiprocessors && 8 * wasted <= problem.q.rows ? kTall : kTile;
+}
+
+inline Launch hopper_kernel(const Problem& problem, const AttendArgs& args) {
+  // Two tiles a step are quicker, but round their weights against one maximum, which adds 4% to the error.
+  // Dense attention takes them where they save the most.
+  const bool sparse = args.routes.lists || (!args.mask.data && problem.dim == 128 && problem.k.rows > 2048);
+  return {"attention_hopper",
+          problem.kernel(sparse ? "attend_hopper_" : "attend_hopper_dense_"),
+          {},
+          4 * kWaveSize,
+          hopper_shared_bytes(problem.dim, hopper_tiles(problem.dim, sparse))};
 }
 
 // Blocks `first` to `end`, counted through the heads, of `rows` query rows each.
-inline void attend(const Queue& queue, const Problem& problem, AttendArgs args, int rows, bool portable,
+inline void attend(const Queue& queue, const Problem& problem, AttendArgs args, int rows, Overrides overrides,
                    i64 first, i64 end) {
-  const std::string shape = std::to_string(problem.dim) + "x" + std::to_string(rows);
-  Launch launch{"attention", "attend_" + shape, {}, loop_threads(problem.dim, rows)};
-  if (uses_wgmma(queue.hardware(), problem.dim, portable)) {
-    launch = {
-        "attention_hopper", "attend_hopper_" + shape, {}, 2 * rows, hopper_shared_bytes(problem.dim, rows)};
-  }
+  Launch launch = queue.hardware().hopper && !overrides.portable
+                      ? hopper_kernel(problem, args)
+                      : Launch{"attention",
+                               problem.kernel("attend_") + "x" + std::to_string(rows),
+                               {},
+                               loop_threads(problem.dim, rows)};
   // How few tiles routing chose is not known here, so every block counts as dense.
   const i64 tile_pairs = i64(problem.k.tiles() + args.extra_tiles) * (rows / kTile);
-  in_launches(first, end, items_per_launch(queue.hardware(), problem.dim, tile_pairs),
+  in_launches(first, end, overrides.limit(items_per_launch(queue.hardware(), problem.dim, tile_pairs)),
               [&](i64 from, i64 count) {
                 args.first_block = from;
                 launch.grid = {count};
@@ -136,14 +154,14 @@ inline AttendArgs plain_attention(const Problem& problem, const Workspace& works
           .lse = lse};
 }
 
-// `rows` is the height of a block, or 0 to choose. `portable` keeps Hopper to the loop that RDNA runs.
 inline void attend_densely(const Queue& queue, Sizes sizes, WorkspaceArgument slots, MaskArgument mask,
-                           ViewArgument out, Address shifts, Address lse, int rows, bool portable) {
+                           ViewArgument out, Address shifts, Address lse, std::array<int, 3> forced) {
+  const Overrides overrides(forced);
   const Problem problem(sizes);
   AttendArgs args = plain_attention(problem, slots, out, shifts, lse, false);
   args.mask = to_mask(mask);
-  if (!rows) rows = dense_rows(queue.hardware(), problem, portable);
-  attend(queue, problem, args, rows, portable, 0, problem.q_heads() * ceil_div(problem.q.rows, rows));
+  const int rows = dense_rows(queue.hardware(), problem, overrides);
+  attend(queue, problem, args, rows, overrides, 0, problem.q_heads() * ceil_div(problem.q.rows, rows));
 }
 
 }  // namespace kitchen::attention

@@ -7,7 +7,7 @@
 //   count()                            how many
 //   tile(position)                     which; the same in every lane
 //   keys(tile), values(tile), scales(tile)
-//   weigh(sums, scales, tile, weights) fills `weights`, or returns false to leave the tile out
+//   weigh(sums, scales, tile, take)    calls take(weights), unless the tile is to be left out
 #pragma once
 
 #include "attention_softmax.h"
@@ -23,6 +23,40 @@ struct PatchedTile {
     return reinterpret_cast<const Chunk*>(bytes + first * RowBytes + patch_offset(row, 16 * chunk, RowBytes));
   }
 };
+
+// Hands take(fragment, sums) each 16 columns of start + left(step) . tile^T. Two fragments are multiplied
+// while the next two are read: left alone, the compiler reads far ahead and runs out of registers.
+template <Element E, int Rows, int RowBytes, class Left, class Take>
+KITCHEN_DEVICE void multiply_tile(Left left, const u8* tile, i32 start, Take take) {
+  constexpr int kSteps = RowBytes / 32, kTurns = Rows / 32 * kSteps;
+  Mma::Right right[2][2];
+  IntegerSums sums[2];
+  const auto read = [&](int turn) KITCHEN_INLINE {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      right[turn % 2][i] =
+          Mma::load_right(PatchedTile<RowBytes>{tile}, turn / kSteps * 32 + 16 * i, turn % kSteps);
+    }
+  };
+  read(0);
+#pragma unroll
+  for (int turn = 0; turn < kTurns; ++turn) {
+    if (turn + 1 < kTurns) read(turn + 1);
+    const Mma::Left operand = left(turn % kSteps);
+    schedule_barrier();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (turn % kSteps == 0) sums[i] = {{start, start, start, start, start, start, start, start}};
+      Mma::multiply<E>(sums[i], operand, right[turn % 2][i]);
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      needed(sums[i][0]);
+      if (turn % kSteps == kSteps - 1) take(turn / kSteps * 2 + i, sums[i]);
+    }
+    schedule_barrier();
+  }
+}
 
 // Carries a tile from global to shared memory through registers, putting its rows in this family's order.
 template <int Rows, int RowBytes, int Threads>
@@ -68,6 +102,8 @@ template <int D, int Rows>
 struct Loop {
   static constexpr int kThreads = loop_threads(D, Rows), kChannels = lesser(D, 128);
   using Result = Average<kChannels>;
+  // Where a lane's fragment is a whole row, the widest Q stays in shared memory.
+  static constexpr bool kHoldsQ = D / 32 * sizeof(Mma::Left) <= 128;
 
   static KITCHEN_DEVICE int first_row() { return wave_index() % (Rows / 16u) * 16; }
   static KITCHEN_DEVICE int first_channel() {
@@ -77,8 +113,9 @@ struct Loop {
   // `queries` is the block's first tile of Q, of which `rows` rows exist.
   template <class Work>
   static KITCHEN_DEVICE Result run(const i8* queries, int rows, Work& work) {
-    static KITCHEN_SHARED Packed<u8, 2 * kTile * D> shared;
+    static KITCHEN_SHARED Packed<u8, (kHoldsQ ? 2 : 3) * kTile * D> shared;
     u8 *const k_tile = shared.values, *const v_tile = k_tile + kTile * D;
+    u8* const q_tile = kHoldsQ ? k_tile : v_tile + kTile * D;
     Result average;
     const int count = work.count();
     if (count == 0) return average;
@@ -95,15 +132,17 @@ struct Loop {
     LaneScales scales[1] = {load_lane_scales(work.scales(tile))};
 
     Mma::Left q[D / 32];
+    const auto read_q = [&](int step) KITCHEN_INLINE {
+      return Mma::load_left(PatchedTile<D>{q_tile}, first_row(), step);
+    };
 #pragma unroll
     for (int at = 0; at < Rows * D; at += 16 * kThreads) {
       const int own = at + 16 * thread_index();
-      store(shared.values + own, load<Chunk>(queries + (own < rows * D ? own : own - kTile * D)));
+      store(q_tile + own, load<Chunk>(queries + (own < rows * D ? own : own - kTile * D)));
     }
     block_barrier();
 #pragma unroll
-    for (int step = 0; step < D / 32; ++step)
-      q[step] = Mma::load_left(PatchedTile<D>{shared.values}, first_row(), step);
+    for (int step = 0; step < D / 32; ++step) q[step] = read_q(step);
     block_barrier();
     k.deliver(k_tile);
     k.fetch(work.keys(next));
@@ -111,33 +150,29 @@ struct Loop {
     v.fetch(work.values(next));
     block_barrier();
 
-    IntegerSums origin;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) origin[i] = kScoreOriginBits;
     for (int position = 0; position < count; ++position) {
       IntegerSums sums[kFragments];
+      multiply_tile<Element::i8, kTile, D>(
+          [&](int step) KITCHEN_INLINE { return kHoldsQ ? q[step] : read_q(step); }, k_tile, kScoreOriginBits,
+          [&](int f, const IntegerSums& done) KITCHEN_INLINE {
+// As eight values rather than one vector, they need no copying where the paths of weigh() meet.
 #pragma unroll
-      for (int step = 0; step < D / 32; ++step) {
-#pragma unroll
-        for (int f = 0; f < kFragments; ++f) {
-          if (step == 0) sums[f] = origin;
-          Mma::multiply<Element::i8>(sums[f], q[step], Mma::load_right(PatchedTile<D>{k_tile}, 16 * f, step));
-        }
-      }
+            for (int i = 0; i < 8; ++i) sums[f][i] = opaque(done[i]);
+          });
       block_barrier();
       const int fetched = uniform(after_next);
       k.deliver(k_tile);
       after_next = tile_at(position + 3);
       k.fetch(work.keys(fetched));
 
-      Weights<1> weights;
-      const bool counts = work.weigh(sums, scales, tile, weights);
-      scales[0] = load_lane_scales(work.scales(next));
-      if (counts) add_values(average, weights, v_tile + first_channel() * kTile);
+      const LaneScales next_scales = load_lane_scales(work.scales(next));
+      work.weigh(sums, scales, tile, [&](const Weights<1>& weights) KITCHEN_INLINE {
+        add_values(average, weights, v_tile + first_channel() * kTile);
+      });
       block_barrier();
       v.deliver(v_tile);
       v.fetch(work.values(fetched));
-      tile = next, next = fetched;
+      tile = next, next = fetched, scales[0] = next_scales;
     }
     return average;
   }
@@ -146,15 +181,9 @@ struct Loop {
   static KITCHEN_DEVICE void add_values(Result& average, const Weights<1>& weights, const u8* values) {
     const PerRow gain = average.admit(weights);
     const Mma::Left p[] = {weights.operand(0), weights.operand(1)};
-#pragma unroll
-    for (int f = 0; f < kChannels / 16; ++f) {
-      IntegerSums sums = {};
-#pragma unroll
-      for (int step = 0; step < 2; ++step) {
-        Mma::multiply<Element::u8>(sums, p[step], Mma::load_right(PatchedTile<kTile>{values}, 16 * f, step));
-      }
-      average.add(f, sums, gain);
-    }
+    multiply_tile<Element::u8, kChannels, kTile>([&](int step) KITCHEN_INLINE { return p[step]; }, values, 0,
+                                                 [&](int f, const IntegerSums& done)
+                                                     KITCHEN_INLINE { average.add(f, done, gain); });
   }
 };
 

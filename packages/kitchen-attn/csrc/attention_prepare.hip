@@ -68,10 +68,13 @@ KITCHEN_DEVICE void measure_values(const MeasureArgs& args, i64 head, int channe
   float* scale = args.statistics.value_scale + head * 2 * args.dim + channel;
   const u32 top = bit_cast<u32>(scale[0]), bottom = bit_cast<u32>(scale[args.dim]);
   const float high = top ? from_ordered(top) : 0, low = top ? -from_ordered(bottom) : 0;
-  const float step = (0.5f * high - 0.5f * low) / 127;
+  const float step = (0.5f * high - 0.5f * low) / 126.5f, middle = 0.5f * high + 0.5f * low;
+  // Zero is one of the levels. If it were not, rounding 16-bit values would have a bias, which a long average
+  // does not shrink.
+  const float level = step > 0x1p-22f * fabs(middle) ? round_even(middle / step) * step : middle;
   const i64 at = head * args.dim + channel;
   const float poison = step - step;
-  scale[0] = args.given_steps ? 0 : 0.5f * high + 0.5f * low;
+  scale[0] = args.given_steps ? 0 : level;
   scale[args.dim] = (args.given_steps ? fmax(args.given_steps[at], 1e-8f) : step) + poison;
   if (args.next_steps) args.next_steps[at] = fmax(1.1f * fmax(high, -low) / 127, 1e-8f);
 }
@@ -147,10 +150,9 @@ KITCHEN_DEVICE void pack_queries(const PrepareArgs& args, const Place& place, Co
   const bool first = thread_index() % 4 == 0;
   if (args.queries.shifts) {
     const int key_head = place.head / (args.q_extent.heads / args.k_extent.heads);
-    const Row<D> centre =
-        load_channels<D>(args.statistics.centre + (i64(place.batch) * args.k_extent.heads + key_head) * D);
+    const float* centre = args.statistics.centre + (i64(place.batch) * args.k_extent.heads + key_head) * D;
     float shift = 0;
-    for_each_value(row, [&](float& x, int g, int i) KITCHEN_INLINE { shift = fma(x, centre[g][i], shift); });
+    for_each_beside(row, centre, [&](float& x, float c) KITCHEN_INLINE { shift = fma(x, c, shift); });
     shift = reduce_lanes<4>(shift, Sum()) * args.score_scale;
     if (first && place.source_row < args.q_extent.rows) {
       args.queries.shifts[place.flat_head * args.q_extent.rows + place.source_row] = shift;
@@ -169,9 +171,9 @@ KITCHEN_DEVICE void pack_queries(const PrepareArgs& args, const Place& place, Co
 template <int D>
 KITCHEN_DEVICE void pack_keys(const PrepareArgs& args, const Place& place, u32* maxima) {
   Row<D> row = place.load<D>(args, args.k);
-  const Row<D> centre = load_channels<D>(args.statistics.centre + place.flat_head * D);
+  const float* centre = args.statistics.centre + place.flat_head * D;
   const Weighed weighed(args, place);
-  for_each_value(row, [&](float& x, int g, int i) KITCHEN_INLINE { x = weighed.own ? x - centre[g][i] : 0; });
+  for_each_beside(row, centre, [&](float& x, float c) KITCHEN_INLINE { x = weighed.own ? x - c : 0; });
   rotate(row);
   store_keys<D>(args.keys, place.flat_tile, row, weighed.biased, maxima);
 }
@@ -188,9 +190,11 @@ KITCHEN_DEVICE void pack_values(const PrepareArgs& args, const Place& place, u8*
         1 / (given ? fmax(given[place.flat_head * D + channel], 1e-8f) : fmax(measured[D], 1e-37f));
   }
   block_barrier();
-  const Row<D> middle = load_channels<D>(scale), factor = load_channels<D>(scale + D);
+
   store_values<D>(args.keys, place.flat_tile, shared, [&](int g, int i) KITCHEN_INLINE {
-    const float code = fmin(fmax((row[g][i] - middle[g][i]) * factor[g][i], -127.0f), 127.0f);
+    const Eight middle = load<Eight>(scale + own_channel(g)),
+                factor = load<Eight>(scale + D + own_channel(g));
+    const float code = fmin(fmax((row[g][i] - middle[i]) * factor[i], -127.0f), 127.0f);
     return u8(bit_cast<u32>(code + (kRounder + 128)));
   });
 }
@@ -232,11 +236,13 @@ KITCHEN_KERNEL(attention_clear, kPrepareThreads, 1, ClearArgs) {
 
 KITCHEN_KERNEL(attention_measure, kStatisticsThreads, 1, MeasureArgs) { measure(args); }
 
+// Given a number of blocks to fit, NVIDIA's compiler takes all of their registers for `pack`, and then
+// spills.
 #define KITCHEN_DEFINE(D)                                                                  \
   KITCHEN_KERNEL(attention_summarize_##D, kPrepareThreads, D > 128 ? 1 : 3, PrepareArgs) { \
     summarize<D>(args);                                                                    \
   }                                                                                        \
-  KITCHEN_KERNEL(attention_pack_##D, kPrepareThreads, D > 128 ? 1 : 3, PrepareArgs) { pack<D>(args); }
+  KITCHEN_KERNEL(attention_pack_##D, kPrepareThreads, 0, PrepareArgs) { pack<D>(args); }
 KITCHEN_FOR_EACH_DIM(KITCHEN_DEFINE)
 
 }  // namespace kitchen::attention

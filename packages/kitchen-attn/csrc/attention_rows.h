@@ -30,13 +30,24 @@ KITCHEN_DEVICE int live_rows(int rows, const int* block_len, int tile) {
   return block_len ? lesser(greater(block_len[tile], 1), present) : present;
 }
 
-// Calls body(value, channel) on each of the thread's values.
+// Calls body(value, group, index) on each of the thread's values.
 template <int Groups, class Body>
 KITCHEN_DEVICE void for_each_value(Packed<Eight, Groups>& row, Body body) {
 #pragma unroll
   for (int g = 0; g < Groups; ++g) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) body(row[g][i], g, i);
+  }
+}
+
+// Calls body(value, entry) with each value's entry of a vector of channels.
+template <int Groups, class Body>
+KITCHEN_DEVICE void for_each_beside(Packed<Eight, Groups>& row, const float* vector, Body body) {
+#pragma unroll
+  for (int g = 0; g < Groups; ++g) {
+    const Eight entries = load<Eight>(vector + own_channel(g));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) body(row[g][i], entries[i]);
   }
 }
 
@@ -183,8 +194,11 @@ KITCHEN_DEVICE void store_values(const Keys& keys, i64 tile, u8* shared, Code co
   u8* const own = shared + patch_offset(slot_of(own_channel(0)), own_row(), kTile);
 #pragma unroll
   for (int g = 0; g < D / 32; ++g) {
+    u32 codes[8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) own[patch_offset(slot_of(32 * g + i), 0, kTile)] = code(g, i);
+    for (int i = 0; i < 8; ++i) codes[i] = code(g, i);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) own[patch_offset(slot_of(32 * g + i), 0, kTile)] = codes[i];
   }
   block_barrier();
   for (int at = 16 * thread_index(); at < kTile * D; at += 16 * kPrepareThreads) {

@@ -41,26 +41,48 @@ KITCHEN_DEVICE LaneScales load_lane_scales(const float* of_tile) {
   return load<LaneScales>(of_tile + (kLaneScales < kScalesPerTile ? lane_first_key() / 4 % 4 : 0));
 }
 
+// With schedule_barrier(), it keeps a long run of loads from all being issued first, into too many registers.
+KITCHEN_DEVICE float settled(float x) { return bit_cast<float>(opaque(bit_cast<u32>(x))); }
+
 // Calls body(tile, r, fragment, column, values) on each run of four sums, seen as floats that it may change.
 template <int Tiles, class Body>
 KITCHEN_DEVICE void for_each_run(IntegerSums* sums, Body body) {
-  static_for<Tiles * kFragments * 2>([&](int run) KITCHEN_INLINE {
+#pragma unroll
+  for (int run = 0; run < Tiles * kFragments * 2; ++run) {
+    if (run % 4 == 0) schedule_barrier();
     const int first = run % 2 * 4;
     Four values;
 #pragma unroll
     for (int i = 0; i < 4; ++i) values[i] = bit_cast<float>(sums[run / 2][first + i]);
     body(run / 2 / kFragments, first / kLaneColumns, run / 2 % kFragments, first % kLaneColumns, values);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[run / 2][first + i] = bit_cast<i32>(values[i]);
-  });
+    for (int i = 0; i < 4; ++i) sums[run / 2][first + i] = bit_cast<i32>(settled(values[i]));
+  }
 }
 
 // adjust(tile, r, key, scores) may change the scores of the lane's row r for four keys from `key` on.
 template <int Tiles, class Adjust>
 KITCHEN_DEVICE void adjust_scores(IntegerSums* scores, Adjust adjust) {
-  for_each_run<Tiles>(scores, [&](int tile, int r, int f, int c, Four& values) KITCHEN_INLINE {
-    adjust(tile, r, lane_first_key() + key_at(f, c), values);
-  });
+  const i64 first_key =
+      opaque(lane_first_key());  // This is the rare path: keep its addresses out of the loop.
+  for_each_run<Tiles>(scores, [&](int tile, int r, int f, int c, Four& values)
+                                  KITCHEN_INLINE { adjust(tile, r, first_key + key_at(f, c), values); });
+}
+
+KITCHEN_DEVICE void add_to(Four& scores, float bias) {
+#pragma unroll
+  for (int c = 0; c < 4; ++c) scores[c] += bias;
+}
+
+KITCHEN_DEVICE void add_to(Four& scores, const Four& bias) {
+#pragma unroll
+  for (int c = 0; c < 4; ++c) scores[c] += bias[c];
+}
+
+// Whether any of the tiles has a key with a bias.
+template <int Tiles>
+KITCHEN_DEVICE bool has_bias(const LaneScales (&scales)[Tiles]) {
+  return ballot((bit_cast<i32>(scales[0][0]) | bit_cast<i32>(scales[Tiles - 1][0])) < 0);
 }
 
 // One step's weights, for `Tiles` tiles of keys.
@@ -74,19 +96,67 @@ struct Weights {
   }
 };
 
-// From integer scores to weights.
-class Weigher {
+// How a step's sums become exponents: sum * unit + offset, by row and by the key's scale.
+template <int Tiles>
+struct Exponents {
+  static constexpr int kScales = Tiles * kLaneScales;
+  static constexpr float kOfTop = 7.99435343686f + kLog2ByteUnit;  // for the byte 255
+  float unit[kLaneRows][kScales], offset[kLaneRows][kScales];
+  PerRow top;
+
+  static KITCHEN_DEVICE constexpr int scale_of(int f, int c) {
+    return f / kFragments * kLaneScales + scale_at(f % kFragments, c);
+  }
+
+  // For any scores, which it lowers by their top. A NaN counts as +inf, and ends as a NaN in the row's total.
+  KITCHEN_DEVICE void fit(IntegerSums* scores) {
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      top[r] = kLowest;
+#pragma unroll
+      for (int s = 0; s < kScales; ++s) unit[r][s] = 1, offset[r][s] = kOfTop;
+#pragma unroll
+      for (int i = 0; i < Tiles * kFragments * kLaneColumns; ++i) {
+        const float score = bit_cast<float>(scores[i / kLaneColumns][r * kLaneColumns + i % kLaneColumns]);
+        top[r] = fmax(top[r], fmin(score, kInfinity));
+      }
+      top[r] = Mma::reduce_row(top[r], Max());
+    }
+    for_each_run<Tiles>(scores,
+                        [&](int, int r, int, int, Four& four) KITCHEN_INLINE { add_to(four, -top[r]); });
+  }
+
+  KITCHEN_DEVICE Weights<Tiles> apply(const IntegerSums* sums) const {
+    Weights<Tiles> weights;
+    weights.top = top;
+#pragma unroll
+    for (int run = 0; run < 2 * Tiles * kFragments; ++run) {
+      const int f = run / 2, first = run % 2 * 4, r = first / kLaneColumns,
+                s = scale_of(f, first % kLaneColumns);
+      const auto weight = [&](int i) KITCHEN_INLINE {
+        return fast_exp2(fma(bit_cast<float>(sums[f][first + i]), unit[r][s], offset[r][s]));
+      };
+      weights.bytes[f][run % 2] = round_to_bytes(weight(0), weight(1), weight(2), weight(3));
+    }
+    return weights;
+  }
+};
+
+// The scales of a lane's query rows.
+class RowScales {
  public:
-  KITCHEN_DEVICE explicit Weigher(const float* row_scales) {
+  KITCHEN_DEVICE explicit RowScales(const float* of_wave, bool never_plain = false) {
     u32 largest = 0;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      scale[r] = row_scales[Mma::row(r)];
-      largest = greater(largest, bit_cast<u32>(scale[r]));
+      scale_[r] = of_wave[Mma::row(r)];
+      largest = greater(largest, bit_cast<u32>(scale_[r]));
     }
     const float limit = 0.25f * fast_rcp(bit_cast<float>(largest));
-    limit_bits_ = limit > 0 ? bit_cast<u32>(fmin(limit, 1e30f)) : 0;
+    limit_bits_ = opaque(limit > 0 && !never_plain ? bit_cast<u32>(fmin(limit, 1e30f)) : 0);
   }
+
+  KITCHEN_DEVICE float operator[](int r) const { return scale_[r]; }
 
   // Whether plain() will do for the whole wave. As integers, negative and NaN scales are above the limit.
   template <int Tiles>
@@ -101,87 +171,47 @@ class Weigher {
 
   // For keys without a bias, where one unit of a sum is a small step in the score.
   template <int Tiles>
-  KITCHEN_DEVICE Weights<Tiles> plain(const IntegerSums* sums, const LaneScales (&scales)[Tiles]) const {
-    constexpr int kScales = Tiles * kLaneScales;
-    const auto scale_of = [](int f, int c) KITCHEN_INLINE {
-      return f / kFragments * kLaneScales + scale_at(f % kFragments, c);
-    };
-    Weights<Tiles> weights;
+  KITCHEN_DEVICE Exponents<Tiles> plain(const IntegerSums* sums, const LaneScales (&scales)[Tiles]) const {
+    using Result = Exponents<Tiles>;
+    Result result;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      u32 highest[kScales] = {};
+      u32 highest[Result::kScales] = {};
 #pragma unroll
       for (int i = 0; i < Tiles * kFragments * kLaneColumns; ++i) {
-        const int f = i / kLaneColumns, c = i % kLaneColumns;
-        highest[scale_of(f, c)] = greater(highest[scale_of(f, c)], u32(sums[f][r * kLaneColumns + c]));
+        const int f = i / kLaneColumns, c = i % kLaneColumns, s = Result::scale_of(f, c);
+        highest[s] = greater(highest[s], u32(sums[f][r * kLaneColumns + c]));
       }
-      float unit[kScales], offset[kScales], top = 0;
+      float top = 0;
 #pragma unroll
-      for (int s = 0; s < kScales; ++s) {
-        unit[s] = scale[r] * scales[s / kLaneScales][s % kLaneScales];
-        // Two units of room: `offset` is rounded by up to one, and no weight may pass 255.
-        const float score = (bit_cast<float>(highest[s]) - (kScoreOrigin - 2)) * unit[s];
+      for (int s = 0; s < Result::kScales; ++s) {
+        result.unit[r][s] = scale_[r] * scales[s / kLaneScales][s % kLaneScales];
+        // Two units of room: the offset is rounded by up to one, and no weight may pass 255.
+        const float score = (bit_cast<float>(highest[s]) - (kScoreOrigin - 2)) * result.unit[r][s];
         top = s ? fmax(top, score) : score;
       }
-      weights.top[r] = top = Mma::reduce_row(top, Max());
+      result.top[r] = top = Mma::reduce_row(top, Max());
 #pragma unroll
-      for (int s = 0; s < kScales; ++s) offset[s] = fma(unit[s], -kScoreOrigin, kTopExponent - top);
-      to_bytes(weights, r, [&](int f, int c) KITCHEN_INLINE {
-        return fma(bit_cast<float>(sums[f][r * kLaneColumns + c]), unit[scale_of(f, c)],
-                   offset[scale_of(f, c)]);
-      });
+      for (int s = 0; s < Result::kScales; ++s) {
+        result.offset[r][s] = fma(result.unit[r][s], -kScoreOrigin, Result::kOfTop - top);
+        needed(bit_cast<u32>(result.offset[r][s]));
+      }
     }
-    return weights;
+    return result;
   }
 
-  // Turns the sums into the bits of scores, then does as adjust_scores().
-  template <int Tiles, class Adjust>
-  KITCHEN_DEVICE void to_scores(IntegerSums* sums, const LaneScales (&scales)[Tiles], Adjust adjust) const {
+  // Turns the sums into the bits of scores.
+  template <int Tiles>
+  KITCHEN_DEVICE void to_scores(IntegerSums* sums, const LaneScales (&scales)[Tiles]) const {
     for_each_run<Tiles>(sums, [&](int tile, int r, int f, int c, Four& scores) KITCHEN_INLINE {
-      const float unit = scale[r] * fabs(scales[tile][scale_at(f, c)]);
+      const float unit = scale_[r] * fabs(scales[tile][scale_at(f, c)]);
 #pragma unroll
       for (int i = 0; i < 4; ++i) scores[i] = (scores[i] - kScoreOrigin) * unit;
-      adjust(tile, r, lane_first_key() + key_at(f, c), scores);
     });
   }
 
-  // For any scores. A NaN counts as +inf, which ends as a NaN in the row's total.
-  template <int Tiles>
-  static KITCHEN_DEVICE Weights<Tiles> general(const IntegerSums* scores) {
-    Weights<Tiles> weights;
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) {
-      const auto score = [&](int f, int c)
-                             KITCHEN_INLINE { return bit_cast<float>(scores[f][r * kLaneColumns + c]); };
-      float top = kLowest;
-#pragma unroll
-      for (int i = 0; i < Tiles * kFragments * kLaneColumns; ++i) {
-        top = fmax(top, fmin(score(i / kLaneColumns, i % kLaneColumns), kInfinity));
-      }
-      weights.top[r] = top = Mma::reduce_row(top, Max());
-      to_bytes(weights, r, [&](int f, int c) KITCHEN_INLINE { return score(f, c) - top + kTopExponent; });
-    }
-    return weights;
-  }
-
-  PerRow scale;
-
  private:
-  static constexpr float kTopExponent = 7.99435343686f + kLog2ByteUnit;  // of the byte 255
-
-  template <int Tiles, class Exponent>
-  static KITCHEN_DEVICE void to_bytes(Weights<Tiles>& weights, int r, Exponent exponent) {
-#pragma unroll
-    for (int f = 0; f < Tiles * kFragments; ++f) {
-#pragma unroll
-      for (int c = 0; c < kLaneColumns; c += 4) {
-        weights.bytes[f][(r * kLaneColumns + c) / 4] =
-            round_to_bytes(fast_exp2(exponent(f, c)), fast_exp2(exponent(f, c + 1)),
-                           fast_exp2(exponent(f, c + 2)), fast_exp2(exponent(f, c + 3)));
-      }
-    }
-  }
-
+  PerRow scale_;
   u32 limit_bits_;
 };
 

@@ -22,9 +22,11 @@ KITCHEN_DEVICE float drift_of_row(const i8* tile, int row, float scale, const fl
   return Mma::reduce_row(sum, Sum()) * scale;
 }
 
-// A block takes `Rows` query rows of one head. Only blocks of 64 rows can be routed.
-template <int D, int Rows>
+// A block takes `Rows` query rows of one head. `Sparse` and `Masks` say what its kernel is compiled for.
+template <int D, int Rows, bool Sparse, bool Masks>
 class BlockWork {
+  static_assert(Rows == kTile || !Sparse);
+
  public:
   // This wave's rows start at `wave_row` of the block's.
   KITCHEN_DEVICE BlockWork(const AttendArgs& args, int wave_row) : args_(args) {
@@ -52,8 +54,8 @@ class BlockWork {
 
   KITCHEN_DEVICE const i8* queries() const { return args_.queries.codes + (padded_head() + first_row_) * D; }
   KITCHEN_DEVICE int rows() const { return lesser(args_.q_extent.tiles() * kTile - first_row_, Rows); }
-  KITCHEN_DEVICE Weigher weigher() const {
-    return Weigher(args_.queries.scales + padded_head() + stored_row_);
+  KITCHEN_DEVICE RowScales row_scales() const {
+    return RowScales(args_.queries.scales + padded_head() + stored_row_, masked());
   }
 
   // The extra tiles are numbered after the head's own.
@@ -71,51 +73,38 @@ class BlockWork {
 
   // tile_of(i) names the step's tiles, for the few steps that need more than their scales.
   template <int Tiles, class TileOf>
-  KITCHEN_DEVICE Weights<Tiles> weigh(const Weigher& weigher, IntegerSums* sums,
+  KITCHEN_DEVICE Weights<Tiles> weigh(const RowScales& row_scales, IntegerSums* sums,
                                       const LaneScales (&scales)[Tiles], TileOf tile_of) const {
-    if (__builtin_expect(!args_.mask.data && weigher.is_plain(scales), 1)) return weigher.plain(sums, scales);
-    int numbers[Tiles];
+    // No `else`: RDNA's compiler would lay the two branches end to end, and keep both sets of scores.
+    Exponents<Tiles> exponents = row_scales.plain(sums, scales);
+    if (__builtin_expect(!row_scales.is_plain(scales), 0)) {
+      int numbers[Tiles];
 #pragma unroll
-    for (int i = 0; i < Tiles; ++i) numbers[i] = tile_of(i);
-    weigher.to_scores(sums, scales, [&](int i, int, int key, Four& scores) KITCHEN_INLINE {
-      const int tile = numbers[i];
-      const i64 at = is_extra(tile) ? index(tile) : i64(batch_) * tiles() + tile;
-      add(scores, load<Four>(owner(tile).bias + at * kTile + key));
-    });
-    if (args_.mask.data) {
-      adjust_scores<Tiles>(sums, [&](int i, int r, int key, Four& scores) KITCHEN_INLINE {
-        const Mask& mask = args_.mask;
-        const int row = lesser(row_ + Mma::row(r), args_.q_extent.rows - 1);
-        const int column = lesser(numbers[i] * kTile + key, (args_.k_extent.rows - 1) & ~3);
-        add(scores, load_biases(mask, batch_ * mask.batch_stride + own_head() * mask.head_stride +
-                                          row * mask.row_stride + column));
-      });
-    } else if (routed() && args_.order) {
-      // A pooled key stands for a block, unless that block is attended exactly.
-      adjust_scores<Tiles>(sums, [&](int i, int, int key, Four& scores) KITCHEN_INLINE {
-        if (!is_extra(numbers[i])) return;
-        const i64 words = (query_block() * args_.extra_tiles + numbers[i] - tiles()) * 2;
-        const u32 exact = args_.routes.bitmap[words + key / 32] >> key % 32;
-#pragma unroll
-        for (int c = 0; c < 4; ++c) scores[c] = exact >> c & 1 ? -kInfinity : scores[c];
-      });
+      for (int i = 0; i < Tiles; ++i) numbers[i] = tile_of(i);
+      row_scales.to_scores(sums, scales);
+      if (has_bias(scales)) add_key_bias(sums, numbers);
+      if (masked()) add_mask(sums, numbers);
+      if (routed() && args_.order) hide_exact_blocks(sums, numbers);
+      exponents.fit(sums);
     }
-    return Weigher::general<Tiles>(sums);
+    return exponents.apply(sums);
   }
 
   // Joins the exact average with the tail, and stores the wave's rows from `first_channel` on.
   template <int Channels>
-  KITCHEN_DEVICE void finish(Average<Channels>& average, const Weigher& weigher, int first_channel) const {
-    const bool has_tail = routed() && args_.tail.values;
+  KITCHEN_DEVICE void finish(Average<Channels>& average, const RowScales& row_scales,
+                             int first_channel) const {
+    const AttendArgs& args = reread(args_);
+    const bool has_tail = routed() && args.tail.values;
     PerRow exact_share, tail_share;
     int source[kLaneRows];
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      const float exact = average.finish(r) + (weigher.scale[r] - weigher.scale[r]);
-      float tail = has_tail ? args_.tail.weights[query_block()] : -kInfinity;
-      if (has_tail && args_.statistics.drift) {
-        tail += drift_of_row<D>(queries(), row_ - first_row_ + Mma::row(r), weigher.scale[r],
-                                args_.statistics.drift + i64(key_head_) * D);
+      const float exact = average.finish(r) + (row_scales[r] - row_scales[r]);
+      float tail = has_tail ? args.tail.weights[query_block()] : -kInfinity;
+      if (has_tail && args.statistics.drift) {
+        tail += drift_of_row<D>(queries(), row_ - first_row_ + Mma::row(r), row_scales[r],
+                                args.statistics.drift + i64(key_head_) * D);
       }
       const float top = fmax(fmax(exact, tail), kLowest);
       const float of_exact = fast_exp2(exact - top), of_tail = fast_exp2(tail - top),
@@ -123,57 +112,118 @@ class BlockWork {
       const float inverse = total == 0 ? 0 : fast_rcp(total);
       exact_share[r] = of_exact * inverse, tail_share[r] = of_tail * inverse;
 
-      const i64 head_row = i64(head_) * args_.q_extent.rows;
-      source[r] = row_ + Mma::row(r) < args_.q_extent.rows ? row_ + Mma::row(r) : -1;
+      const i64 head_row = i64(head_) * args.q_extent.rows;
+      source[r] = row_ + Mma::row(r) < args.q_extent.rows ? row_ + Mma::row(r) : -1;
       if (source[r] < 0) continue;
-      if (routed() && args_.order) source[r] = args_.order[head_row + source[r]];
-      if (args_.lse && first_channel + Mma::first_column() == 0) {
-        const float shift = args_.queries.shifts[head_row + source[r]];
-        args_.lse[head_row + source[r]] = (top + fast_log2(total) + shift) * (1 / kLog2E);
+      if (routed() && args.order) source[r] = args.order[head_row + source[r]];
+      if (args.lse && first_channel + Mma::first_column() == 0) {
+        const float shift = args.queries.shifts[head_row + source[r]];
+        args.lse[head_row + source[r]] = (top + fast_log2(total) + shift) * (1 / kLog2E);
       }
     }
 
-    const float* scale = args_.statistics.value_scale + i64(key_head_) * 2 * D;
+    // Each stage is a run of loads without a branch between them, so that they overlap.
+    Columns out[Channels / 16][kLaneRows];
+    const u32 first = first_channel + Mma::first_column();
+    const auto for_each_run = [&](auto body) KITCHEN_INLINE {
 #pragma unroll
-    for (int f = 0; f < Channels / 16; ++f) {
-      const int channel = first_channel + 16 * f + Mma::first_column();
-      const Columns middle = load<Columns>(scale + channel), step = load<Columns>(scale + D + channel);
-      const Columns tail =
-          has_tail ? load<Columns>(args_.tail.values + query_block() * D + channel) : Columns{};
+      for (int i = 0; i < Channels / 16 * kLaneRows; ++i) {
+        if (i % 2 == 0) schedule_barrier();
+        if (i == 16) block_barrier();  // With 256 channels, NVIDIA's compiler needs stopping too.
+        Columns& run = out[i / kLaneRows][i % kLaneRows];
+        body(run, i / kLaneRows, i % kLaneRows, i64(first) + i / kLaneRows * 16);
 #pragma unroll
-      for (int r = 0; r < kLaneRows; ++r) {
-        Columns out;
-#pragma unroll
-        for (int c = 0; c < kLaneColumns; ++c) {
-          out[c] =
-              fma(fma(average.code(f, r, c), step[c], middle[c]), exact_share[r], tail[c] * tail_share[r]);
-        }
-        if (source[r] < 0 || channel >= args_.channels) continue;
-        if (routed() && args_.coarse) {
-          const View& gate = args_.gate;
-          const Columns open =
-              load_floats<kLaneColumns>(gate.dtype, gate.data, start(gate, source[r]) + channel);
-          const Columns coarse = load<Columns>(args_.coarse + query_block() * D + channel);
-#pragma unroll
-          for (int c = 0; c < kLaneColumns; ++c) out[c] = fma(open[c], coarse[c], out[c]);
-        }
-        store_floats(args_.out.dtype, args_.out.data, start(args_.out, source[r]) + channel, out);
+        for (int c = 0; c < kLaneColumns; ++c) run[c] = settled(run[c]);
       }
+    };
+    const float* scale = args.statistics.value_scale + i64(key_head_) * 2 * D;
+    for_each_run([&](Columns& run, int f, int r, i64 channel) KITCHEN_INLINE {
+      const Columns middle = load<Columns>(scale + channel), step = load<Columns>(scale + D + channel);
+#pragma unroll
+      for (int c = 0; c < kLaneColumns; ++c)
+        run[c] = fma(average.code(f, r, c), step[c], middle[c]) * exact_share[r];
+    });
+    if (has_tail) {
+      for_each_run([&](Columns& run, int, int r, i64 channel) KITCHEN_INLINE {
+        const Columns tail = load<Columns>(args.tail.values + query_block() * D + channel);
+#pragma unroll
+        for (int c = 0; c < kLaneColumns; ++c) run[c] = fma(tail[c], tail_share[r], run[c]);
+      });
     }
+    if (routed() && args.coarse) {
+      with_dtype(args.gate.dtype, [&](Dtype dtype) KITCHEN_INLINE {
+        for_each_run([&](Columns& run, int, int r, i64 channel) KITCHEN_INLINE {
+          const i64 at =
+              start(args.gate, greater(source[r], 0)) + (int(channel) < args.channels ? channel : 0);
+          const Columns gate = load_floats<kLaneColumns>(dtype, args.gate.data, at);
+          const Columns coarse = load<Columns>(args.coarse + query_block() * D + channel);
+#pragma unroll
+          for (int c = 0; c < kLaneColumns; ++c) run[c] = fma(gate[c], coarse[c], run[c]);
+        });
+      });
+    }
+    i64 starts[kLaneRows];
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) starts[r] = start(args.out, source[r]);
+    with_dtype(args.out.dtype, [&](Dtype dtype) KITCHEN_INLINE {
+      for_each_run([&](Columns& run, int, int r, i64 channel) KITCHEN_INLINE {
+        if (source[r] >= 0 && int(channel) < args.channels)
+          store_floats(dtype, args.out.data, starts[r] + channel, run);
+      });
+    });
   }
 
  private:
-  static KITCHEN_DEVICE void add(Four& scores, const Four& bias) {
-#pragma unroll
-    for (int c = 0; c < 4; ++c) scores[c] += bias[c];
+  template <int Tiles>
+  KITCHEN_DEVICE void add_key_bias(IntegerSums* scores, const int (&numbers)[Tiles]) const {
+    adjust_scores<Tiles>(scores, [&](int i, int, i64 key, Four& four) KITCHEN_INLINE {
+      const i64 at = is_extra(numbers[i]) ? index(numbers[i]) : batch_ * tiles() + numbers[i];
+      add_to(four, load<Four>(owner(numbers[i]).bias + at * kTile + key));
+    });
   }
 
-  KITCHEN_DEVICE bool routed() const { return Rows == kTile && args_.routes.lists; }
+  template <int Tiles>
+  KITCHEN_DEVICE void add_mask(IntegerSums* scores, const int (&numbers)[Tiles]) const {
+    const AttendArgs& args = reread(args_);
+    const Mask& mask = args.mask;
+    const u8* rows[kLaneRows];
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      const int row = lesser<int>(row_ + opaque(Mma::row(r)), args.q_extent.rows - 1);
+      const i64 at = batch_ * mask.batch_stride + own_head() * mask.head_stride + row * mask.row_stride;
+      rows[r] = static_cast<const u8*>(mask.data) + at * (mask.is_bool ? 1 : size_of(mask.dtype));
+    }
+    const u32 last = (args.k_extent.rows - 1) & ~3;
+    with_mask_reader(mask, [&](auto read) KITCHEN_INLINE {
+      adjust_scores<Tiles>(scores, [&](int i, int r, u32 key, Four& four) KITCHEN_INLINE {
+        add_to(four, read(rows[r], lesser(numbers[i] * kTile + key, last)));
+      });
+    });
+  }
+
+  // A pooled key stands for a block, unless that block is attended exactly.
+  template <int Tiles>
+  KITCHEN_DEVICE void hide_exact_blocks(IntegerSums* scores, const int (&numbers)[Tiles]) const {
+    const AttendArgs& args = reread(args_);
+    u64 exact[Tiles];
+#pragma unroll
+    for (int i = 0; i < Tiles; ++i) {
+      const i64 at = query_block() * args.extra_tiles + numbers[i] - tiles();
+      exact[i] = is_extra(numbers[i]) ? load<u64>(args.routes.bitmap + 2 * at) : 0;
+    }
+    adjust_scores<Tiles>(scores, [&](int i, int, u32 key, Four& four) KITCHEN_INLINE {
+#pragma unroll
+      for (int c = 0; c < 4; ++c) four[c] = u32(exact[i] >> key) >> c & 1 ? -kInfinity : four[c];
+    });
+  }
+
+  KITCHEN_DEVICE bool routed() const { return Sparse && args_.routes.lists; }
+  KITCHEN_DEVICE bool masked() const { return Masks && args_.mask.data; }
   KITCHEN_DEVICE int tiles() const { return args_.k_extent.tiles(); }
   KITCHEN_DEVICE int own_head() const { return head_ - batch_ * args_.q_extent.heads; }
   KITCHEN_DEVICE i64 query_block() const { return args_.first_block + block_x(); }
   KITCHEN_DEVICE i64 padded_head() const { return i64(head_) * args_.q_extent.tiles() * kTile; }
-  KITCHEN_DEVICE bool is_extra(int tile) const { return Rows == kTile && tile >= tiles(); }
+  KITCHEN_DEVICE bool is_extra(int tile) const { return Sparse && tile >= tiles(); }
   KITCHEN_DEVICE Keys owner(int tile) const {
     const Keys own = args_.keys, extra = args_.extra;
     const bool other = is_extra(tile);

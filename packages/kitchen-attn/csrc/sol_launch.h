@@ -10,12 +10,13 @@ using Routing = std::tuple<float, int, int, int, std::array<int, 4>, bool>;
 // token_aug: keys to a pair of query blocks or 0, stretches of keys, and pairs whose extra tiles fit at once.
 using TokenPlan = std::array<int, 3>;
 
-inline void route(const Queue& queue, const Problem& problem, RouteArgs args) {
+inline void route(const Queue& queue, const Problem& problem, RouteArgs args, Overrides overrides) {
   args.groups = problem.q_heads() * ceil_div(args.q_blocks, kRouteRows);
   // In fp32, and with top-k's five passes, a key block costs a wave about a 20th of a pair of tiles.
   const i64 cost = ceil_div(kRouteWaves * args.k_blocks, 20);
   in_launches(0, ceil_div<i64>(args.groups, kRouteWaves),
-              items_per_launch(queue.hardware(), problem.dim, cost), [&](i64 first, i64 count) {
+              overrides.limit(items_per_launch(queue.hardware(), problem.dim, cost)),
+              [&](i64 first, i64 count) {
                 args.first_group = first * kRouteWaves;
                 queue.launch({"sol_route", "sol_route", {count}, kRouteWaves * kWaveSize}, args);
               });
@@ -62,7 +63,7 @@ inline void pool_blocks(const Queue& queue, const Problem& problem, const Worksp
 
 // Finds each pair's tokens, and moves the rest of their blocks into the tail.
 inline void scan_tokens(const Queue& queue, const Problem& problem, const Workspace& workspace,
-                        TokenArgs args) {
+                        TokenArgs args, Overrides overrides) {
   const int pairs = ceil_div(args.q_blocks, 2);
   PrepareArgs centroids =
       derived_source(problem, workspace, pairs, kPairCentroids, kPairCentroids, kPairCentroids);
@@ -76,11 +77,13 @@ inline void scan_tokens(const Queue& queue, const Problem& problem, const Worksp
       items_per_launch(queue.hardware(), problem.dim, 2 * ceil_div(args.k_blocks, args.stretches));
   for (const bool counting : {true, false}) {
     args.counting = counting;
-    in_launches(0, problem.q_heads() * centroids.q_tiles * args.stretches, most, [&](i64 first, i64 count) {
-      args.first = first;
-      queue.launch({"sol_tokens", problem.kernel("sol_scan_"), {count}, loop_threads(problem.dim, kTile)},
-                   args);
-    });
+    in_launches(0, problem.q_heads() * centroids.q_tiles * args.stretches, overrides.limit(most),
+                [&](i64 first, i64 count) {
+                  args.first = first;
+                  queue.launch(
+                      {"sol_tokens", problem.kernel("sol_scan_"), {count}, loop_threads(problem.dim, kTile)},
+                      args);
+                });
   }
   if (args.tail.values)
     queue.launch({"sol_tokens", "sol_merge", {problem.q_heads() * args.q_blocks}, kWaveSize}, args);
@@ -89,7 +92,7 @@ inline void scan_tokens(const Queue& queue, const Problem& problem, const Worksp
 // `lse` holds the rows' shifts on entry. `sources` are read only if there is an `order`.
 inline void attend_sparsely(const Queue& queue, Sizes sizes, WorkspaceArgument slots, Routing routing,
                             TokenPlan token_plan, Sources sources, Address order, ViewArgument gate,
-                            ViewArgument out, Address lse, bool drifts, bool portable) {
+                            ViewArgument out, Address lse, bool drifts, std::array<int, 3> overrides) {
   const Problem problem(sizes);
   const Workspace workspace(slots);
   const auto& [tau, top_count, before, after, sinks, has_tail] = routing;
@@ -115,16 +118,16 @@ inline void attend_sparsely(const Queue& queue, Sizes sizes, WorkspaceArgument s
                    before,
                    after,
                    {sinks[0], sinks[1], sinks[2], sinks[3]}};
-  route(queue, problem, router);
+  route(queue, problem, router, overrides);
   if (has_tail && order) pool_blocks(queue, problem, workspace, sources, args);
   if (gate) {  // The coarse branch replaces the centroids, which nothing needs any longer.
     router.routes = {}, router.tokens = {}, router.top_count = -1;
     router.tail = {workspace[kCentroids]};
-    route(queue, problem, router);
+    route(queue, problem, router, overrides);
     args.coarse = router.tail.values;
     args.gate = to_view(gate);
   }
-  if (!budget) return attend(queue, problem, args, kTile, portable, 0, problem.q_heads() * q_blocks);
+  if (!budget) return attend(queue, problem, args, kTile, overrides, 0, problem.q_heads() * q_blocks);
 
   args.extra_tiles = budget / kTile;
   args.extra = workspace.tiles_in(kExtraTiles, i64(pairs_at_once) * args.extra_tiles, problem.dim);
@@ -140,14 +143,14 @@ inline void attend_sparsely(const Queue& queue, Sizes sizes, WorkspaceArgument s
                  .q_blocks = q_blocks,
                  .k_blocks = k_blocks,
                  .stretches = stretches};
-  scan_tokens(queue, problem, workspace, scan);
+  scan_tokens(queue, problem, workspace, scan, overrides);
   const i64 pairs = ceil_div(q_blocks, 2);
   const auto first_block = [&](i64 pair) { return pair / pairs * q_blocks + pair % pairs * 2; };
   in_launches(0, problem.q_heads() * pairs, pairs_at_once, [&](i64 first, i64 count) {
     args.first_pair = scan.first = first;
     queue.launch({"sol_tokens", problem.kernel("sol_gather_"), {count * args.extra_tiles}, kPrepareThreads},
                  scan);
-    attend(queue, problem, args, kTile, portable, first_block(first), first_block(first + count));
+    attend(queue, problem, args, kTile, overrides, first_block(first), first_block(first + count));
   });
 }
 

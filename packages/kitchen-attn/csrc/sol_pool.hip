@@ -14,9 +14,10 @@ KITCHEN_DEVICE void pool(const PoolArgs& args) {
   const PrepareArgs& source = args.source;
   const Place place(source, source.k_extent, source.k_tiles, block_x());
   Row<D> k = place.load<D>(source, source.k);
-  const Row<D> a = load_channels<D>(args.mean_queries + place.flat_head * D);
+
   float score = 0;
-  for_each_value(k, [&](float& x, int g, int i) KITCHEN_INLINE { score = fma(x, a[g][i], score); });
+  for_each_beside(k, args.mean_queries + place.flat_head * D,
+                  [&](float& x, float a) KITCHEN_INLINE { score = fma(x, a, score); });
   score = reduce_lanes<4>(score, Sum());
   score = place.is_live() ? score : kLowest;
   if (thread_index() % 4 == 0) scores[own_row()] = score;

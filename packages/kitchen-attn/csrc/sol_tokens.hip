@@ -11,25 +11,38 @@
 namespace kitchen::attention {
 namespace {
 
-// 96 bins of width 1/4, then 32 of width 2. Negative below the first.
+// 96 bins of width 1/4, then 32 of width 2. Nothing here rounds, so start_of() is its exact inverse.
 KITCHEN_DEVICE float bin_of(float height) {
-  return fmin(fmin(4 * height, fma(height, 0.5f, 84.0f)), kTokenBins - 1);
+  return fmin(fmin(4 * height, floor(0.5f * height) + 84), kTokenBins - 1);
+}
+KITCHEN_DEVICE float start_of(float bin) { return fmax(bin / 4, 2 * (bin - 84)); }
+
+KITCHEN_DEVICE float score_of(const IntegerSums* scores, int r, int i) {
+  return bit_cast<float>(scores[i / kLaneColumns][r * kLaneColumns + i % kLaneColumns]);
 }
 
-// Two counts to a word, which a stretch is too short to overflow. The same bin of neighbouring rows is in
-// neighbouring banks.
-using Histograms = u32[kTokenBins / 2][kTile];
+constexpr u32 kQueueLength = kTokenBins / 2 * kTile - 1;
+
+union Scratch {
+  // Two counts to a word, which a stretch is too short to overflow. The same bin of neighbouring rows is in
+  // neighbouring banks.
+  u32 histograms[kTokenBins / 2][kTile];
+  // Admitted keys, as 64 * key + row, wait here so that the loop does not wait for global memory.
+  struct {
+    u32 queued, queue[kQueueLength];
+  };
+};
 
 template <int D>
 class Scan {
  public:
   using TokenLoop = Loop<D, kTile>;
 
-  KITCHEN_DEVICE Scan(const TokenArgs& args, Histograms& histograms)
+  KITCHEN_DEVICE Scan(const TokenArgs& args, Scratch& scratch)
       : args_(args),
-        histograms_(histograms),
+        scratch_(scratch),
         item_(args.first + block_x()),
-        weigher_(args.queries.scales + i64(query_tile()) * kTile + TokenLoop::first_row()) {
+        row_scales_(args.queries.scales + i64(query_tile()) * kTile + TokenLoop::first_row()) {
     const int each = ceil_div(args.k_blocks, args.stretches);
     first_ = stretch() * each;
     count_ = greater(lesser(args.k_blocks - first_, each), 0);
@@ -38,25 +51,27 @@ class Scan {
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
       const float* drift = args.statistics.drift;
-      drift_[r] = drift ? drift_of_row<D>(queries(), row(r), weigher_.scale[r], drift + i64(head_) * D) : 0;
+      drift_[r] = drift ? drift_of_row<D>(queries(), row(r), row_scales_[r], drift + i64(head_) * D) : 0;
       floor_[r] = args.tokens.floors[flat_pair(row(r))] + drift_[r];
-      cut_[r] = args.counting ? 0 : first_admitted_bin(r);
+      cut_[r] = args.counting ? 0 : least_admitted_height(r);
     }
   }
 
   KITCHEN_DEVICE void run() {
     for (int i = thread_index(); i < kTile * kTokenBins / 2; i += TokenLoop::kThreads)
-      histograms_[i / 64][i % 64] = 0;
+      scratch_.histograms[i / 64][i % 64] = 0;
     auto average = TokenLoop::run(queries(), kTile, *this);
-    if (args_.counting) {
-      block_barrier();
-      for (int i = thread_index(); i < kTile * kTokenBins; i += TokenLoop::kThreads) {
+    if (!args_.counting && args_.tail.values) store_part(average);
+    block_barrier();
+    const int entries = args_.counting ? kTile * kTokenBins : lesser(+kQueueLength, scratch_.queued);
+    for (int i = thread_index(); i < entries; i += TokenLoop::kThreads) {
+      if (args_.counting) {
         const int row = i % kTile, bin = i / kTile;
-        const u32 count = histograms_[bin / 2][row] >> 16 * (bin % 2) & 0xffff;
+        const u32 count = scratch_.histograms[bin / 2][row] >> 16 * (bin % 2) & 0xffff;
         if (count) atomic_add(args_.tokens.histograms + flat_pair(row) * kTokenBins + bin, count);
+      } else {
+        append(scratch_.queue[i]);
       }
-    } else if (args_.tail.values) {
-      store_part(average);
     }
   }
 
@@ -68,7 +83,8 @@ class Scan {
     return args_.keys.scales + index(tile) * kScalesPerTile;
   }
 
-  KITCHEN_DEVICE bool weigh(IntegerSums* sums, const LaneScales (&scales)[1], int tile, Weights<1>& weights) {
+  template <class Take>
+  KITCHEN_DEVICE void weigh(IntegerSums* sums, const LaneScales (&scales)[1], int tile, Take take) {
     PerRow closed;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
@@ -78,26 +94,20 @@ class Scan {
       }
       closed[r] = routed_[r] >> tile % 32 & 1 ? -kInfinity : 0;
     }
-    weigher_.to_scores(sums, scales, [&](int, int r, int, Four& scores) KITCHEN_INLINE {
-#pragma unroll
-      for (int c = 0; c < 4; ++c) scores[c] += closed[r];
-    });
-    if (ballot(bit_cast<i32>(scales[0][0]) < 0)) {
+    row_scales_.to_scores(sums, scales);
+    adjust_scores<1>(sums, [&](int, int r, u32, Four& scores) KITCHEN_INLINE { add_to(scores, closed[r]); });
+    if (has_bias(scales)) {
       const float* bias = args_.keys.bias + (i64(head_ / args_.heads) * args_.k_blocks + tile) * kTile;
-      adjust_scores<1>(sums, [&](int, int, int key, Four& scores) KITCHEN_INLINE {
-        const Four more = load<Four>(bias + key);
-#pragma unroll
-        for (int c = 0; c < 4; ++c) scores[c] += more[c];
-      });
+      adjust_scores<1>(sums, [&](int, int, i64 key, Four& scores)
+                                 KITCHEN_INLINE { add_to(scores, load<Four>(bias + key)); });
     }
-    if (args_.counting) {
-      if (TokenLoop::first_channel() == 0) count_scores(sums);
-      return false;
-    }
+    if (args_.counting && TokenLoop::first_channel() == 0) count_scores(sums);
+    if (uniform(opaque(args_.counting))) return;
     admit(sums, tile);
-    if (!args_.tail.values) return false;
-    weights = Weigher::general<1>(sums);
-    return true;
+    if (!args_.tail.values) return;
+    Exponents<1> exponents;
+    exponents.fit(sums);
+    take(exponents.apply(sums));
   }
 
  private:
@@ -106,14 +116,14 @@ class Scan {
   KITCHEN_DEVICE int stretch() const { return item_ % args_.stretches; }
   KITCHEN_DEVICE const i8* queries() const { return args_.queries.codes + i64(query_tile()) * (kTile * D); }
   KITCHEN_DEVICE i64 index(int tile) const { return head_ * args_.k_blocks + tile; }
-  static KITCHEN_DEVICE int row(int r) { return TokenLoop::first_row() + Mma::row(r); }
+  static KITCHEN_DEVICE int row(int r) { return TokenLoop::first_row() + opaque(Mma::row(r)); }
   KITCHEN_DEVICE bool exists(int r) const { return first_pair_ + row(r) < pairs(); }
   KITCHEN_DEVICE i64 flat_pair(int row) const {
     return head_ * pairs() + lesser(first_pair_ + row, pairs() - 1);
   }
 
-  // Whole bins, from the top, while they fit.
-  KITCHEN_DEVICE float first_admitted_bin(int r) const {
+  // Whole bins, from the top, while they fit. If none does: NaN, which no height reaches.
+  KITCHEN_DEVICE float least_admitted_height(int r) const {
     const u32* histogram = args_.tokens.histograms + flat_pair(row(r)) * kTokenBins;
     u32 sum = 0, cut = kTokenBins;
 #pragma unroll 8
@@ -122,38 +132,52 @@ class Scan {
 #pragma unroll
       for (int i = 3; i >= 0; --i) sum += counts[i], cut -= sum <= u32(args_.tokens.budget);
     }
-    return cut;
+    return cut < kTokenBins ? start_of(cut) : __builtin_nanf("");
   }
 
-  KITCHEN_DEVICE void count_scores(IntegerSums* scores) {
-    adjust_scores<1>(scores, [&](int, int r, int, Four& four) KITCHEN_INLINE {
+  KITCHEN_DEVICE void count_scores(const IntegerSums* scores) {
 #pragma unroll
-      for (int c = 0; c < 4; ++c) {
-        const float height = four[c] - floor_[r];
+    for (int r = 0; r < kLaneRows; ++r) {
+      u32* const own = &scratch_.histograms[0][row(r)];
+#pragma unroll
+      for (int i = 0; i < kFragments * kLaneColumns; ++i) {
+        const float height = score_of(scores, r, i) - floor_[r];
         const u32 bin = fmax(bin_of(height), 0.0f);
-        atomic_add(&histograms_[bin / 2][row(r)], height >= 0 ? 1 << 16 * (bin % 2) : 0);
+        if (height >= 0) atomic_add(own + bin / 2 * kTile, 1 << 16 * (bin % 2));
       }
-    });
+    }
   }
 
-  // The same test as count_scores(), so a pair gets exactly as many keys as its bins promised.
+  // The heights are those of count_scores(), so a pair gets exactly as many keys as its bins promised.
   KITCHEN_DEVICE void admit(IntegerSums* scores, int tile) {
-    const auto passes = [&](int r, float score) KITCHEN_INLINE {
-      return score - floor_[r] >= 0 && bin_of(score - floor_[r]) >= cut_[r];
-    };
-    adjust_scores<1>(scores, [&](int, int r, int key, Four& four) KITCHEN_INLINE {
-      if (!passes(r, fmax(fmax(four[0], four[1]), fmax(four[2], four[3])))) return;
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
       u32 chosen = 0;
 #pragma unroll
-      for (int c = 0; c < 4; ++c) {
-        if (passes(r, four[c])) chosen |= 1 << c, four[c] = -kInfinity;
+      for (int i = 0; i < kFragments * kLaneColumns; ++i) {
+        const float score = score_of(scores, r, i);
+        const bool passes = score - floor_[r] >= cut_[r];
+        chosen = opaque(chosen | u32(passes) << i);
+        scores[i / kLaneColumns][r * kLaneColumns + i % kLaneColumns] =
+            opaque(bit_cast<u32>(passes ? -kInfinity : score));
       }
-      if (TokenLoop::first_channel()) return;
-      const i64 pair = flat_pair(row(r));
-      u32* to = args_.tokens.admitted + pair * args_.tokens.budget +
-                atomic_add(args_.tokens.counts + pair, count_bits(chosen));
-      for (; chosen; chosen &= chosen - 1) *to++ = tile * kTile + key + lowest_bit(chosen);
-    });
+      if (!chosen || TokenLoop::first_channel()) continue;
+      for (u32 at = atomic_add(&scratch_.queued, count_bits(chosen)); chosen; chosen &= chosen - 1, ++at) {
+        const u32 i = lowest_bit(chosen),
+                  key = tile * kTile + lane_first_key() + key_at(i / kLaneColumns, i % kLaneColumns);
+        if (at < kQueueLength) {
+          scratch_.queue[at] = key * kTile + row(r);
+        } else {
+          append(key * kTile + row(r));
+        }
+      }
+    }
+  }
+
+  KITCHEN_DEVICE void append(u32 entry) const {
+    const i64 pair = flat_pair(entry % kTile);
+    args_.tokens.admitted[pair * args_.tokens.budget + atomic_add(args_.tokens.counts + pair, 1)] =
+        entry / kTile;
   }
 
   KITCHEN_DEVICE void store_part(typename TokenLoop::Result& average) const {
@@ -175,9 +199,9 @@ class Scan {
   }
 
   const TokenArgs& args_;
-  Histograms& histograms_;
+  Scratch& scratch_;
   const u32 item_;
-  const Weigher weigher_;
+  const RowScales row_scales_;
   u32 head_, routed_[kLaneRows] = {};
   int first_, count_, first_pair_;
   PerRow drift_, floor_, cut_;
@@ -269,11 +293,11 @@ KITCHEN_KERNEL(sol_merge, kWaveSize, 1, TokenArgs) {
   if (lane_index() == 0) args.tail.weights[block] = top + fast_log2(total);
 }
 
-#define KITCHEN_DEFINE(D)                                              \
-  KITCHEN_KERNEL(sol_scan_##D, loop_threads(D, kTile), 1, TokenArgs) { \
-    static KITCHEN_SHARED Histograms histograms;                       \
-    Scan<D>(args, histograms).run();                                   \
-  }                                                                    \
+#define KITCHEN_DEFINE(D)                                                                         \
+  KITCHEN_KERNEL(sol_scan_##D, loop_threads(D, kTile), D > 128 ? 1 : D > 64 ? 2 : 3, TokenArgs) { \
+    static KITCHEN_SHARED Scratch scratch;                                                        \
+    Scan<D>(args, scratch).run();                                                                 \
+  }                                                                                               \
   KITCHEN_KERNEL(sol_gather_##D, kPrepareThreads, 1, TokenArgs) { gather<D>(args); }
 KITCHEN_FOR_EACH_DIM(KITCHEN_DEFINE)
 

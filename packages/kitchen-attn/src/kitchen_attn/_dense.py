@@ -37,8 +37,7 @@ def _attend(
         out_view,
         shifts,
         lse,
-        _launch.dense_rows,
-        _launch.portable,
+        _launch.overrides(),
     )
     if wide is not out:
         out.copy_(wide[..., : sizes.channels])

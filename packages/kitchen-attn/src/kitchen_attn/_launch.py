@@ -10,15 +10,20 @@ from kitchen_core._ops.attention_plan import Plan, Sizes
 from kitchen_core._ops.sol_reference import LOG2_E
 from kitchen_core._plugin import Gpu
 
-# For tests and benchmarks: keep Hopper to the loop that RDNA runs, and force the height of dense blocks.
+# For tests and benchmarks: `Overrides` in attention_launch.h.
 portable = False
 dense_rows = 0
+most_blocks = 0
 
 # `Step` in attention_launch.h.
 CLEAR, SUMMARIZE, MEASURE, PACK = 1, 2, 4, 8
 
 # The buffer, each slot's offset in it, and tensors that stand in for the first slots.
 Workspace = tuple[Tensor, tuple[int, ...], Sequence[Tensor]]
+
+
+def overrides() -> tuple[int, int, int]:
+    return portable, dense_rows, most_blocks
 
 
 def workspace(plan: Plan, like: Tensor, own: Sequence[Tensor] = ()) -> Workspace:

@@ -31,7 +31,7 @@ def attend_prepared(
     wide = _views.writable(out)
     gpu.launch(
         "attend_sparsely", sizes, workspace, routing, sol_plan(sizes, options.token_aug).tokens, sources, order,
-        gate, _views.view(wide, 1), lse, drifts, _launch.portable,
+        gate, _views.view(wide, 1), lse, drifts, _launch.overrides(),
     )  # fmt: skip
     if wide is not out:
         out.copy_(wide[..., : sizes.channels])

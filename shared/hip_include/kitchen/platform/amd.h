@@ -106,6 +106,14 @@ KITCHEN_DEVICE float settled(float x) {
   return x;
 }
 
+// The kernel's `args`, read afresh. The compiler would load them all at the start, and run out of scalar registers.
+template <class Arguments>
+KITCHEN_DEVICE const Arguments& reread(const Arguments&) {
+  auto address = __builtin_amdgcn_kernarg_segment_ptr();
+  asm volatile("" : "+s"(address));
+  return *(const Arguments*)address;
+}
+
 // Makes the compiler finish a value here. It would otherwise put that off until its first use.
 KITCHEN_DEVICE void needed(u32 value) { asm volatile("" ::"v"(value)); }
 

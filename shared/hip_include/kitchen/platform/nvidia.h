@@ -65,6 +65,8 @@ KITCHEN_DEVICE void wave_barrier() { __syncwarp(); }
 KITCHEN_DEVICE void schedule_barrier() {}
 KITCHEN_DEVICE u32 opaque(u32 value) { return value; }
 KITCHEN_DEVICE void needed(u32) {}
+template <class Arguments>
+KITCHEN_DEVICE const Arguments& reread(const Arguments& args) { return args; }
 KITCHEN_DEVICE float settled(float x) {
   asm volatile("" : "+f"(x));
   return x;

@@ -29,7 +29,7 @@ def _has_kernel(op: Op, wanted: DeviceLike) -> bool:
 
 
 def int8_attention_is_available(device: DeviceLike = None) -> bool:
-    """Whether `int8_attention` has a kernel on `device`, by default the current GPU. It runs without one too."""
+    """Whether `int8_attention` has a kernel on `device`, by default the current GPU."""
     return _has_kernel(INT8_ATTENTION, device)
 
 

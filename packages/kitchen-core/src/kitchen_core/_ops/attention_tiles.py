@@ -67,7 +67,9 @@ def pack_keys(centred: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
 def pack_values(v: Tensor, weighed: Tensor) -> tuple[Tensor, Tensor]:
     """`weighed` says which keys count. The scale is (..., 2, D): the middles and the steps."""
     high, low = (x.masked_fill(~weighed[:, None], -math.inf).amax(-2, keepdim=True) / 2 for x in (v, -v))
-    scale = torch.cat([high - low, (high + low) / 127], -2).masked_fill(~weighed.any(), 0)
+    middle, step = high - low, (high + low) / 126.5
+    middle = torch.where(step > 2**-22 * middle.abs(), (middle / step).round() * step, middle)
+    scale = torch.cat([middle, step], -2).masked_fill(~weighed.any(), 0)
     codes = _codes((v - scale[..., :1, :]) / scale[..., 1:, :].clamp_min(1e-37)).view(torch.uint8) ^ 128
     return _to_patches(_to_slots(codes.unflatten(-2, (-1, BLOCK)).mT)).reshape(v.shape), scale
 

@@ -290,7 +290,7 @@ def int8_attention(
 def prequantize_int8_attention(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, attn_mask: Tensor | None = None
 ) -> PrequantizedInt8Attention:
-    """The first half of `int8_attention`. The result holds no reference to q, k or v, so they can be freed."""
+    """The first half of `int8_attention`. The result holds no reference to q, k or v."""
     scale, mask = _with_defaults("prequantize_int8_attention", q, scale, attn_mask)
     operands = PREQUANTIZE(q, k, v, scale, mask)
     mask = None if mask is None or _is_per_key(mask) else mask

@@ -117,7 +117,8 @@ def _reference(outputs: tuple[Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor, 
 
 
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
-    for label, channels, token_aug in [("threshold", 128, 0), ("token_aug", 64, 64)]:
+    # The budget has room for every key, so that no rounding can tip a key over a bin's edge.
+    for label, channels, token_aug in [("threshold", 128, 0), ("token_aug", 64, 128)]:
         q, k, v = torch.randn(3, 1, 260, 1, channels, generator=generator).bfloat16()
         options = Options(1.0, channels**-0.5, [0] * 4, None, 0.0, True, None, None, token_aug, 0)
         yield Sample(label, (q[:, :70], k, v, *options, None, True), 0.04)

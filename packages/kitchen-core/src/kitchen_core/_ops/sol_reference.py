@@ -200,14 +200,3 @@ def attend(
                 result[head, source[:, span]] = values.to(out.dtype)
                 if lse is not None:
                     lse[item, some][head, source[:, span]] = weight
-
-
-def exact_share(q: Tensor, k: Tensor, options: Options) -> float:
-    """The share of the pairs of blocks that are attended exactly, which is what the time follows."""
-    shares = []
-    for item in range(len(q)):
-        for head in range(q.shape[2]):
-            queries, keys = q[item, None, :, head], k[item, None, :, head]
-            group = _Heads(queries, keys, keys, None, options, False)
-            shares.append(group.route(slice(0, group.q.shape[1]))[1].float().mean())
-    return torch.stack(shares).mean().item()
