@@ -363,6 +363,7 @@ def test_an_untested_release_gets_no_fused_blocks(monkeypatch):
     [
         ({"linears": "int8"}, "linears is 'int8'"),
         ({"attention": "sol"}, "attention is 'sol'"),
+        ({"linears": None, "exclude": "ffn"}, "include or exclude is given"),
         ({"vae": "yes"}, "vae is 'yes'"),
         ({"target": "a/repo"}, "target is of type str"),
         ({"attention": km.Attention(tau=1, dense_steps=2)}, "attention.dense_steps is 2"),

@@ -195,3 +195,8 @@ def test_a_file_for_another_config_is_refused(path):
     save_file(in_wan_names(wan().state_dict()), path)
     with pytest.raises(km.CheckpointError, match=r"lacks blocks\.2\."):
         km.from_single_file(diffusers.WanTransformer3DModel, path, wan(num_layers=3).config)
+
+
+def test_an_unknown_keyword_is_refused(path):
+    with pytest.raises(ck.ArgumentError, match="'torch_dtype'; it must be 'subfolder' or 'dtype'"):
+        km.from_single_file(diffusers.WanTransformer3DModel, path, {}, torch_dtype=torch.float16)

@@ -27,7 +27,7 @@ def routed(settings, *args, **kwargs):
         (200, 200, 16, {}, "sol_attn"),
         (200, 200, 16, {"scale": 0.1, "enable_gqa": True}, "sol_attn"),
         (200, 200, 16, {"attn_mask": torch.arange(400).view(2, 1, 1, 200) % 3 > 0}, "sol_attn"),
-        (200, 200, 16, {"attn_mask": torch.linspace(-3, 3, 200)[None]}, "sol_attn"),
+        (200, 200, 16, {"attn_mask": (torch.arange(200)[None] > 99) * -1e4}, "int8_attention"),
         (200, 200, 16, {"attn_mask": torch.ones(200, 200, dtype=torch.bool).tril()}, "int8_attention"),
         (199, 199, 16, {}, "int8_attention"),
         (5, 200, 16, {"scale": 0.1, "enable_gqa": True}, "int8_attention"),
@@ -70,6 +70,8 @@ def test_conditioning_tokens_are_exact_both_ways(tokens):
         ([9, 7, 5, 3, 9, 7, 5], "1100110"),
         ([9, 9, 7, 7, 5, 5, 6, 6], "11110011"),
         ([0, 1, 2, 3, 0, 1, 2], "1100110"),
+        # One call to warm up shifts the count, but only for that generation.
+        ([5, 9, 8, 7, 6, 9, 8, 7], "11110110"),
     ],
 )
 def test_steps_are_counted_from_timesteps(times, early):

@@ -64,7 +64,7 @@ class Router:
         """A repeat is the same step, as in guidance. Time runs one way, so a turn starts a new generation."""
         change = time - self._time
         if math.isnan(change) or change * self._direction < 0:
-            self._step = 0
+            self._step, self._direction = 0, 0.0
         elif change:
             self._step, self._direction = self._step + 1, change
         self._time = time
@@ -150,7 +150,12 @@ def _is_plain(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
 
 
 def _masks_keys_only(mask: Tensor, keys: int) -> bool:
-    return mask.shape[-1:] == (keys,) and all(extent == 1 for extent in mask.shape[-3:-1])
+    """Not a float mask: models drop keys with -10000, which Sol-Attn's pooled blocks would not see."""
+    return (
+        mask.dtype == torch.bool
+        and mask.shape[-1:] == (keys,)
+        and all(extent == 1 for extent in mask.shape[-3:-1])
+    )
 
 
 def _blocks(tokens: slice | None, length: int) -> tuple[int, int] | None:

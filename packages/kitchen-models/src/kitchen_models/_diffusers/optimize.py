@@ -46,6 +46,8 @@ def optimize(
 
     _checks.one_of(_OP, "linears", linears, (*FORMATS, None))
     _checks.one_of(_OP, "vae", vae, (True, False))
+    if not linears and (include or exclude):
+        _checks.refuse(_OP, "include or exclude", "given", "left out when linears is None")
     if attention is not None and not isinstance(attention, Attention):
         _checks.refuse(_OP, "attention", repr(attention), "a kitchen_models.Attention, or None")
     denoisers, vaes = _models_of(target)

@@ -4,10 +4,12 @@ diffusers renames the weights, splits fused ones and swaps halves, but knows not
 converter gets a stand-in for each quantized weight, a list of row numbers. Codes and scales follow the rows.
 """
 
+import inspect
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -48,6 +50,14 @@ def from_single_file(
     if not (isinstance(model_class, type) and issubclass(model_class, ModelMixin)):
         _checks.refuse(_OP, "model_class", repr(model_class), "a diffusers model class")
     _checks.one_of(_OP, "dtype", dtype, _checks.FLOATS)
+    convert = _converter_of(model_class)
+    options = set(inspect.signature(convert).parameters if convert else ()) - {
+        "checkpoint",
+        "config",
+        "kwargs",
+    }
+    for name in converter_options.keys() - options:
+        _checks.refuse(_OP, "a keyword", repr(name), _checks.either(["subfolder", "dtype", *sorted(options)]))
     builder: Any = model_class
     with Checkpoint(path) as checkpoint:
         if not isinstance(config, Mapping):
@@ -65,8 +75,9 @@ def from_single_file(
             for key in checkpoint
             if key.startswith(prefix) and ".comfy_attention." not in key
         }
-    if renamed:
-        entries = _in_diffusers_layout(model, entries, converter_options)
+    if renamed and convert:
+        convert = partial(convert, config=dict(model.config), **converter_options)
+        entries = _in_diffusers_layout(convert, entries)
     ignored = model._keys_to_ignore_on_load_unexpected or ()
     shapes = {
         key: tuple((entry.codes if isinstance(entry, QuantizedWeight) else entry).shape)
@@ -93,20 +104,15 @@ def _outside_blocks(model: Any) -> set[str]:
     return {name for name, _ in model.named_modules() if blocks and not name.startswith(blocks)}
 
 
-def _converter_of(model: nn.Module) -> Any:
+def _converter_of(model_class: type) -> Any:
     from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES as classes
 
-    known: Any = (classes[base.__name__] for base in type(model).__mro__ if base.__name__ in classes)
+    known: Any = (classes[base.__name__] for base in model_class.__mro__ if base.__name__ in classes)
     return next((entry["checkpoint_mapping_fn"] for entry in known), None)
 
 
-def _in_diffusers_layout(
-    model: Any, entries: dict[str, Entry], options: Mapping[str, Any]
-) -> dict[str, Entry]:
+def _in_diffusers_layout(convert: Callable[..., Any], entries: dict[str, Entry]) -> dict[str, Entry]:
     """Empties `entries`, so that a weight which is split or reordered is never held twice for long."""
-    convert = _converter_of(model)
-    if convert is None:
-        return entries
     weights: dict[int, QuantizedWeight] = {}
     state: dict[str, Tensor] = {}
     for number, key in enumerate(list(entries)):
@@ -119,10 +125,9 @@ def _in_diffusers_layout(
             weights[number], rows = entry, torch.arange(len(entry.codes))
             state[key] = torch.stack((torch.full_like(rows, number), rows), 1).as_subclass(_Rows)
     try:
-        converted = convert(checkpoint=state, config=dict(model.config), **options)
+        converted = convert(checkpoint=state)
     except (LookupError, RuntimeError) as error:
-        name = type(model).__name__
-        raise CheckpointError(f"diffusers cannot convert this file to a {name}: {error!r}") from error
+        raise CheckpointError(f"diffusers cannot convert this file for that model: {error!r}") from error
 
     uses: dict[int, list[tuple[str, Tensor]]] = {}
     for key, value in converted.items():
