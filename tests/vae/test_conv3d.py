@@ -308,6 +308,8 @@ def test_a_split_convolution_gives_the_same_bits(gpu, monkeypatch):
         ((128, 128, (3, 130, 130)), {"padding": CAUSAL}, "cuda"),
         ((128, 128, (3, 130, 130)), {}, "eager"),
         ((96, 96, (3, 10, 10)), {}, "eager"),
+        ((3, 96, (3, 130, 130)), {}, "eager"),
+        ((16, 48, (3, 260, 260)), {}, "eager"),
         ((96, 96, (3, 260, 260)), {"stride": 2}, "eager"),
     ],
 )

@@ -78,14 +78,19 @@ def torch_is_faster(
     padding: Sequence[int],
     *_: Any,
 ) -> bool:
-    """Against cuDNN, as measured on an H100 over the layers of the H3 and Wan VAEs."""
+    """Against cuDNN, as measured on an H100 and an H200 over the layers of the H3 and Wan VAEs."""
     if gpu.isa != "nvidia" or not torch.backends.cudnn.enabled:
         return False
     # cuDNN beats the portable loop, and Hopper's where taps share no copy or the tiles do not fill the GPU.
     if gpu.code_target != "sm_90a" or stride[1] > 1 or stride[2] > 1:
         return True
-    if math.prod(result_shape(x, weight, bias, residual, stride, padding)) < 1 << 20:
+    filters, channels, *taps = weight.shape
+    enough = 1 << 20 if channels > RUN else 1 << 23
+    if math.prod(result_shape(x, weight, bias, residual, stride, padding)) < enough:
+        return True
+    # The tile for ragged filter counts has narrow stores, which only a deep sum hides.
+    if filters % 32 and math.prod(taps) * channels < 2048:
         return True
     # At its favourite widths it draws level, unless it needs another pass for what the kernel fuses.
     fused = bias is not None or residual is not None or padding[::2] != padding[1::2]
-    return not fused and weight.shape[0] % 128 == 0 and weight.shape[1] % 64 == 0
+    return not fused and filters % 128 == 0 and channels % 64 == 0
