@@ -13,7 +13,7 @@ using QuantizerShare = Share<kQuantizerRun>;
 
 KITCHEN_DEVICE float modulate(float x, float scale) { return x * (1.0f + scale); }
 
-// x and every other operand have one 16-bit dtype. Each run waits packed until it is finished in one go.
+// x and every other operand have one 16-bit dtype. Each run waits packed until its turn.
 template <Activation Kind, bool Modulated = false>
 struct NarrowReader {
   static constexpr bool kGeneral = false;
@@ -39,25 +39,28 @@ struct NarrowReader {
     for (int stripe = 0; stripe < kStripes; ++stripe) {
       // Keeps the loads and arithmetic of later runs from moving up here, where they would wait in registers.
       schedule_barrier();
-      if constexpr (!kGated) wave_barrier();
+      if constexpr (!kGated && !Modulated) wave_barrier();
       const auto x = lefts.get(dtype, row, columns, stripe);
-      Packed<float, kRun> other, scales;
+      Packed<float, kRun> other;
       if constexpr (kGated) other = rights.get(dtype, right_half, columns, stripe);
       if constexpr (Kind == Activation::rms_norm) {
         other = load_floats<kRun>(dtype, args.weight, columns.read[stripe]);
         const float of_run = settled(sum_of_squares(x));
         squares += columns[stripe] < args.grid.width ? of_run : 0.0f;
       }
-      if constexpr (Modulated) scales = load_floats<kRun>(dtype, args.modulation, columns.read[stripe]);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) {
         float value = x[i];
         if constexpr (Kind == Activation::swiglu) value = swiglu(value, other[i]);
         if constexpr (Kind == Activation::situ) value = situ(value, other[i]);
         if constexpr (Kind == Activation::rms_norm) value *= other[i];
-        if constexpr (Modulated) value = modulate(value, scales[i]);
         z[stripe][i] = settled(value);
       }
+    }
+    if constexpr (Modulated) {
+      wave_barrier();
+      combine_with(z, dtype, args.modulation, columns,
+                   [](float x, float y) KITCHEN_INLINE { return modulate(x, y); });
     }
     return z;
   }

@@ -38,11 +38,11 @@ KITCHEN_DEVICE float situ(float value, float gate) {
   const BoundedTanh<4> right(gate);
   const float decay = right.decay * right.decay;  // exp(-|gate|)
   const float numerator = left.numerator * right.numerator * (gate < 0.0f ? decay : 1.0f);
-  float denominator = 1.0f + decay;
+  // tanh would hide an infinity, which times zero is NaN.
+  float denominator = fma(decay, 0.01f, fma(value, 0.0f, fma(gate, 0.0f, 0.01f)));
   denominator = fma(denominator, left.decay, denominator);
   denominator = fma(denominator, right.decay, denominator);
-  // tanh would hide an infinity, which times zero is NaN.
-  return numerator * fast_rcp(denominator) * fma(value, 0.0f, fma(gate, 0.0f, 100.0f));
+  return numerator * fast_rcp(denominator);
 }
 
 }  // namespace kitchen

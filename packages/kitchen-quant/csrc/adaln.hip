@@ -20,7 +20,7 @@ class MeanSquare {
   }
 
   KITCHEN_DEVICE Statistics finish(const Thread& thread, float eps) const {
-    static KITCHEN_SHARED float partials[Thread::kMostTeams];
+    static KITCHEN_SHARED Thread::Partials partials;
     thread.post(partials, squares_, Sum{});
     block_barrier();
     return {0.0f, inverse_root_mean(thread.gather(partials, Sum{}), thread.grid.true_width, eps)};
@@ -59,7 +59,7 @@ class MeanAndVariance {
   }
 
   KITCHEN_DEVICE Statistics finish(const Thread& thread, float eps) const {
-    static KITCHEN_SHARED float partials[2][Thread::kMostTeams];
+    static KITCHEN_SHARED Thread::Partials partials[2];
     const u32 width = thread.grid.true_width;
     const float count = float(count_);
     thread.post(partials[0], fma(count, origin_, sum_), Sum{});

@@ -1,7 +1,7 @@
 // INT8 scales, codes and rounding noise: kitchen_core/_ops/codes.py, operation for operation.
 #pragma once
 
-#include "kitchen/platform.h"
+#include "kitchen/platform/pack_i8.h"
 
 namespace kitchen {
 
@@ -19,15 +19,6 @@ struct MaxMagnitude {
 };
 
 KITCHEN_DEVICE float clamp_code(float steps) { return fmin(fmax(steps, -127.0f), 127.0f); }
-
-// Rounds four values within +-127.5 to nearest even. After 1.5 * 2^23 is added, the low byte is the code.
-KITCHEN_DEVICE u32 pack_codes(const Packed<float, 4>& steps) {
-  u32 bits[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) bits[i] = bit_cast<u32>(steps[i] + 0x1.8p23f);
-  return pick_bytes<0, 1, 4, 5>(pick_bytes<0, 4, 0, 4>(bits[0], bits[1]),
-                                pick_bytes<0, 4, 0, 4>(bits[2], bits[3]));
-}
 
 KITCHEN_DEVICE float unpack_code(u32 word, int byte) { return float(i8(word >> 8 * byte)); }
 

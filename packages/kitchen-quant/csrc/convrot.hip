@@ -25,12 +25,19 @@ KITCHEN_DEVICE float largest_of(const QuantizerShare& z, float largest) {
   return largest;
 }
 
-// `inverse` is NaN for a row that is not finite, whose codes are 0.
+// For a row that is not finite.
+KITCHEN_DEVICE void write_zeros(const QuantizeRowsArgs& args, const Thread& thread, const Columns& columns) {
+#pragma unroll 1
+  for (int stripe = 0; stripe < kStripes; ++stripe) {
+    if (thread.owns(columns[stripe]))
+      store(args.codes + u64(thread.row) * args.grid.width + columns[stripe], Chunk{});
+  }
+}
+
 KITCHEN_DEVICE void write_codes(const QuantizeRowsArgs& args, const Thread& thread, const Columns& columns,
                                 const QuantizerShare& z, float inverse, bool stochastic) {
   i8* const row = args.codes + u64(thread.row) * args.grid.width;
   const Noise noise(args.seed, thread.row);
-  const u32 keep = inverse == inverse ? ~0u : 0u;
 #pragma unroll
   for (int stripe = 0; stripe < kStripes; ++stripe) {
     const u32 column = rotated_column(columns.first, args.group_size) ^ stripe * kStripe;
@@ -45,29 +52,29 @@ KITCHEN_DEVICE void write_codes(const QuantizeRowsArgs& args, const Thread& thre
     }
     Chunk codes;
 #pragma unroll
-    for (int word = 0; word < 4; ++word) codes[word] = pack_codes(steps[word]) & keep;
+    for (int word = 0; word < 4; ++word) codes[word] = pack_i8(steps[word]);
     if (thread.owns(column)) store(row + column, codes);
   }
 }
 
 template <class Reader>
 KITCHEN_DEVICE void quantize(const QuantizeRowsArgs& args) {
-  static KITCHEN_SHARED float maxima[Thread::kMostTeams], sums[Thread::kMostTeams];
+  static KITCHEN_SHARED Thread::Partials maxima, sums;
   const bool normalizes = Reader::activation(args) == Activation::rms_norm;
-  const Thread thread(args.grid);
-  const u8* const row = thread.start_of_row(args.x);
+  const Thread early(args.grid);
+  const u8* const row = early.start_of_row(args.x);
   float largest = 0.0f, squares = 0.0f, inverse = 0.0f;
 
-  thread.there_and_back<Reader::kGeneral>([&](u32 step, bool gathering, bool turning,
-                                              bool storing) KITCHEN_INLINE {
-    const Columns columns = thread.columns(step, args.group_size);
-    QuantizerShare z = Reader::read(args, row, columns, squares);
+  early.there_and_back<Reader::kGeneral>([&](u32 step, bool gathering, bool turning,
+                                             bool storing) KITCHEN_INLINE {
+    QuantizerShare z = Reader::read(args, row, early.columns(step, args.group_size), squares);
+    if (normalizes && turning) early.post(sums, squares, Sum{});
     rotate(z, args.group_size);
-
     if (gathering) largest = largest_of(z, largest);
+
+    const Thread thread = early.again();
     if (turning) {
       thread.post(maxima, largest, MaxMagnitude{});
-      if (normalizes) thread.post(sums, squares, Sum{});
       block_barrier();
       float scale = scale_for(thread.gather(maxima, MaxMagnitude{}));
       inverse = 1.0f / scale;
@@ -77,7 +84,13 @@ KITCHEN_DEVICE void quantize(const QuantizeRowsArgs& args) {
       }
       if (thread.leads_row()) args.scales[thread.row] = scale;
     }
-    if (storing) write_codes(args, thread, columns, z, inverse, Reader::kGeneral && args.seed);
+    if (!storing) return;
+    const Columns columns = thread.columns(step);
+    if (inverse == inverse) {
+      write_codes(args, thread, columns, z, inverse, Reader::kGeneral && args.seed);
+    } else {
+      write_zeros(args, thread, columns);
+    }
   });
 }
 
@@ -93,7 +106,7 @@ KITCHEN_QUANTIZER(quantize_swiglu, 128, NarrowReader<Activation::swiglu>)
 KITCHEN_QUANTIZER(quantize_situ, 128, NarrowReader<Activation::situ>)
 KITCHEN_QUANTIZER(quantize_modulated, 80, NarrowReader<Activation::none, true>)
 KITCHEN_QUANTIZER(quantize_rms_norm, 80, NarrowReader<Activation::rms_norm>)
-KITCHEN_QUANTIZER(quantize_rms_modulated, 128, NarrowReader<Activation::rms_norm, true>)
+KITCHEN_QUANTIZER(quantize_rms_modulated, 96, NarrowReader<Activation::rms_norm, true>)
 KITCHEN_QUANTIZER(quantize_mixed_modulated, 96, MixedReader<Activation::none, true>)
 KITCHEN_QUANTIZER(quantize_mixed_rms_norm, 96, MixedReader<Activation::rms_norm, true>)
 KITCHEN_QUANTIZER(quantize_any, 128, GeneralReader)

@@ -34,7 +34,7 @@ KITCHEN_DEVICE void quantize(const Int8Args& args) {
         if constexpr (Stochastic) steps = floor(steps + noise(u32(share.first % kNoiseRow) + 4 * quad + i));
         x[quad][i] = clamp_code(steps);
       }
-      codes[quad] = pack_codes(x[quad]);
+      codes[quad] = pack_i8(x[quad]);
     }
     share.write_bytes(args.out, codes);
     if (args.largest ? share.first == 0 : !finite) args.returned[index] = args.largest ? scale : kNan;

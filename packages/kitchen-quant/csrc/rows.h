@@ -42,30 +42,38 @@ KITCHEN_DEVICE void with_float_dtype(Dtype dtype, Body body) {
 template <int Run>
 struct RowThread {
   static constexpr int kTeamLanes = kStripe / Run;
-  static constexpr int kMostTeams = kMostRowThreads / kTeamLanes;
+  // One value from each team, in quads. A row's last quad is filled with zeros.
+  using Partials = Packed<float, 4>[kMostRowThreads / kTeamLanes];
 
   const RowGrid& grid;
-  u32 team, member;
-  u32 first_team;  // of this row, in the block
+  u32 member;
+  u32 team;  // among those of its row
+  u32 slot;  // of its row, among those of the block
   u32 row;
   bool has_row;
 
-  KITCHEN_DEVICE explicit RowThread(const RowGrid& grid)
-      : grid(grid), team(u32(thread_index()) / kTeamLanes), member(u32(thread_index()) % kTeamLanes) {
-    const u32 slot = team * grid.team_reciprocal >> 16;
+  KITCHEN_DEVICE explicit RowThread(const RowGrid& grid, u32 thread = thread_index())
+      : grid(grid), member(thread % kTeamLanes) {
+    const u32 team_of_block = thread / kTeamLanes;
     const u32 block_row = block_x() * grid.rows_per_block;
     const u32 last_slot = lesser(grid.rows_per_block, grid.rows - block_row) - 1;
-    has_row = slot <= last_slot;
-    first_team = lesser(slot, last_slot) * grid.teams_per_row;
-    row = block_row + lesser(slot, last_slot);
+    slot = lesser(team_of_block * grid.team_reciprocal >> 16, last_slot);
+    team = team_of_block - slot * grid.teams_per_row;
+    has_row = team < grid.teams_per_row;
+    row = block_row + slot;
   }
 
-  KITCHEN_DEVICE bool leads_row() const { return team == first_team && member == 0; }
+  // The same, worked out anew, so that it need not have been kept in registers.
+  KITCHEN_DEVICE RowThread again() const {
+    return RowThread(grid, bit_cast<u32>(settled(bit_cast<float>(thread_index()))));
+  }
+
+  KITCHEN_DEVICE bool leads_row() const { return team == 0 && member == 0; }
   KITCHEN_DEVICE bool owns(u32 column) const { return has_row && column < grid.width; }
 
   // Beyond the row's end, the copy is of its first group: it rotates alike, and cannot raise the maximum.
   KITCHEN_DEVICE Columns columns(u32 step, u32 group_size = 1) const {
-    Columns columns = {(step * grid.teams_per_row + team - first_team) * kSegment + member * Run};
+    Columns columns = {(step * grid.teams_per_row + team) * kSegment + member * Run};
 #pragma unroll
     for (int stripe = 0; stripe < kStripes; ++stripe) {
       columns.read[stripe] =
@@ -81,23 +89,29 @@ struct RowThread {
            (row - outer * operand.inner_rows) * operand.inner_bytes;
   }
 
-  // A reduction over the row is post(), a block_barrier(), then gather(), on an array of kMostTeams.
+  // A reduction over the row is post(), a block_barrier(), then gather(). Zero must change nothing in it.
   template <class Combine>
-  KITCHEN_DEVICE void post(float* partials, float value, Combine combine) const {
+  KITCHEN_DEVICE void post(Partials& partials, float value, Combine combine) const {
     value = reduce_lanes<kTeamLanes>(value, combine);
-    if (member == 0) partials[team] = value;
+    const u32 place = team % 4 + member;
+    if (has_row && (member == 0 || (team == grid.teams_per_row - 1 && place < 4))) {
+      partials[slot * quads() + team / 4][place] = member == 0 ? value : 0.0f;
+    }
   }
 
   // The order depends on teams_per_row alone, and so on nothing but the row's width.
   template <class Combine>
-  KITCHEN_DEVICE float gather(const float* partials, Combine combine) const {
+  KITCHEN_DEVICE float gather(const Partials& partials, Combine combine) const {
     float total = 0.0f;
 #pragma unroll 1
-    for (u32 i = member; i < grid.teams_per_row; i += kTeamLanes) {
-      total = combine(total, partials[first_team + i]);
+    for (u32 i = member; i < quads(); i += kTeamLanes) {
+      const auto quad = load<Packed<float, 4>>(partials + slot * quads() + i);
+      total = combine(total, combine(combine(quad[0], quad[1]), combine(quad[2], quad[3])));
     }
     return reduce_lanes<kTeamLanes>(total, combine);
   }
+
+  KITCHEN_DEVICE u32 quads() const { return ceil_div(grid.teams_per_row, 4u); }
 
   // Calls body(step, gathering, turning, storing) over the steps and back again. `turning` marks the last
   // step, which is visited once: so a row of one step is read once, and a wider one rereads the freshest

@@ -35,7 +35,8 @@ class StreamBudget:
             ("bytes read an element", counts.bytes_read / self.elements, self.bytes_read * 1.02 + 0.25),
             # A wave may have one narrow access, for a scale.
             ("accesses for each 16 bytes a lane", (counts.global_ - waves) * 32 * 16 / moved, 1.02),
-            ("bank conflicts", counts.bank_conflicts, 0),
+            # A wave that spans two rows may meet itself, once, as it gathers a row's statistic.
+            ("bank conflicts a wave", counts.bank_conflicts / waves, 1.5),
             ("misaligned accesses", counts.misaligned, 0),
         ]:
             if found > limit:
