@@ -152,7 +152,8 @@ def main() -> None:
     layers = capture(model, PATCH * arguments.patches)
     exact = [dense(*(x.float() for x in layer)) for layer in layers]
     _, tokens, heads, channels = layers[0][0].shape
-    title = f"DINOv2, {tokens} tokens, {heads} heads of {channels}, {torch.cuda.get_device_name() if on_gpu else 'CPU'}"
+    hardware = torch.cuda.get_device_name() if on_gpu else "CPU"
+    title = f"DINOv2, {tokens} tokens, {heads} heads of {channels}, {hardware}"
     print(title, ck.explain(ck.sol_attn, *layers[0]), sep="\n")
     lines = {name: measure(attend, layers, exact) for name, attend in baselines.items()}
     for name, library in list(libraries.items())[1:]:

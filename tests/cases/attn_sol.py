@@ -68,7 +68,7 @@ SOL_CASES = [
         key_bias=lambda: _partly_masked(330), coarse_gate=lambda: torch.randn(2, 330, 1, 64).bfloat16(),
     ),
     _case("token_aug", (1, 570, 2, 128), token_aug=64, return_lse=True),
-    _case("token_aug-D96", (2, 192, 1, 96), keys=900, token_aug=256, key_bias=lambda: torch.randn(2, 900) / 2),
+    _case("token_aug-D96", (2, 192, 1, 96), keys=900, token_aug=256, key_bias=lambda: torch.rand(2, 900)),
     _case("token_aug-D256", (1, 64, 1, 256), keys=500, token_aug=128),
     _case("token_aug-short", (1, 100, 1, 64), token_aug=192, tail=False),
 ]  # fmt: skip
@@ -125,8 +125,8 @@ CASES = [
     _chunked("block_len", block_len=_lengths, coarse_gate=lambda: torch.randn(1, 330, 2, 64), topk_ratio=0.3),
     # The exact branch would be off by e^(q . kmean / 8), about e^1, against the tail.
     _chunked(
-        "stale", t=520, sizes=(520,), kmean=lambda: torch.randn(2, 64), vscale=lambda: torch.full((2, 64), 0.06),
-        token_aug=64,
+        "stale", t=520, sizes=(520,), token_aug=64,
+        kmean=lambda: torch.randn(2, 64), vscale=lambda: torch.full((2, 64), 0.06),
     ),
     _chunked("order", order=lambda: torch.rand(1, 2, 330).argsort().int(), tau=9.0),
 ]  # fmt: skip

@@ -134,7 +134,7 @@ KITCHEN_DEVICE void attend(const AttendArgs& args) {
 #pragma unroll
       for (int f = kFragments; f < Tiles * kFragments; ++f) weights.bytes[f] = {};
     }
-    const PerRow gain = average.admit(weights);
+    const Gain gain = average.admit(weights);
 
     shared.full[kV][stage].wait(parity);
 #pragma unroll

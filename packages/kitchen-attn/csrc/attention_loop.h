@@ -24,18 +24,20 @@ struct PatchedTile {
   }
 };
 
-// Hands take(fragment, sums) each 16 columns of start + left(step) . tile^T. Two fragments are multiplied
-// while the next two are read: left alone, the compiler reads far ahead and runs out of registers.
+// Hands take(fragment, sums) each 16 columns of start + left(step) . tile^T. Eight registers' worth of the
+// tile are multiplied while the next eight are read: left alone, the compiler reads far ahead and runs out of
+// registers.
 template <Element E, int Rows, int RowBytes, class Left, class Take>
 KITCHEN_DEVICE void multiply_tile(Left left, const u8* tile, i32 start, Take take) {
-  constexpr int kSteps = RowBytes / 32, kTurns = Rows / 32 * kSteps;
-  Mma::Right right[2][2];
-  IntegerSums sums[2];
+  constexpr int kWidth = 32 / sizeof(Mma::Right), kSteps = RowBytes / 32,
+                kTurns = Rows / 16 / kWidth * kSteps;
+  Mma::Right right[2][kWidth];
+  IntegerSums sums[kWidth];
   const auto read = [&](int turn) KITCHEN_INLINE {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < kWidth; ++i) {
       right[turn % 2][i] =
-          Mma::load_right(PatchedTile<RowBytes>{tile}, turn / kSteps * 32 + 16 * i, turn % kSteps);
+          Mma::load_right(PatchedTile<RowBytes>{tile}, 16 * (turn / kSteps * kWidth + i), turn % kSteps);
     }
   };
   read(0);
@@ -45,14 +47,14 @@ KITCHEN_DEVICE void multiply_tile(Left left, const u8* tile, i32 start, Take tak
     const Mma::Left operand = left(turn % kSteps);
     schedule_barrier();
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < kWidth; ++i) {
       if (turn % kSteps == 0) sums[i] = {{start, start, start, start, start, start, start, start}};
       Mma::multiply<E>(sums[i], operand, right[turn % 2][i]);
     }
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
+    for (int i = 0; i < kWidth; ++i) {
       needed(sums[i][0]);
-      if (turn % kSteps == kSteps - 1) take(turn / kSteps * 2 + i, sums[i]);
+      if (turn % kSteps == kSteps - 1) take(turn / kSteps * kWidth + i, sums[i]);
     }
     schedule_barrier();
   }
@@ -65,10 +67,10 @@ class Carrier {
   // source_row(row) is the stored row that belongs in `row` of shared memory, among 32.
   template <class SourceRow>
   KITCHEN_DEVICE explicit Carrier(SourceRow source_row) {
-    const int wave = thread_index() / unsigned(kWaveSize);
+    const u32 wave = wave_index();
     const int first = wave / kChunkWaves * 32, byte = wave % kChunkWaves * 16;
     from_ = patch_offset(first + source_row(lane_index()), byte, RowBytes);
-    to_ = patch_offset(first + lane_index(), byte, RowBytes);
+    to_ = opaque(patch_offset(first + lane_index(), byte, RowBytes));
   }
 
   KITCHEN_DEVICE void fetch(const void* tile) {
@@ -179,7 +181,7 @@ struct Loop {
 
  private:
   static KITCHEN_DEVICE void add_values(Result& average, const Weights<1>& weights, const u8* values) {
-    const PerRow gain = average.admit(weights);
+    const Gain gain = average.admit(weights);
     const Mma::Left p[] = {weights.operand(0), weights.operand(1)};
     multiply_tile<Element::u8, kChannels, kTile>([&](int step) KITCHEN_INLINE { return p[step]; }, values, 0,
                                                  [&](int f, const IntegerSums& done)

@@ -38,7 +38,8 @@ using LaneScales = Packed<float, kLaneScales>;
 
 KITCHEN_DEVICE LaneScales load_lane_scales(const float* of_tile) {
   static_assert(kLaneScales == scale_at(1, kLaneColumns - 1) + 1);
-  return load<LaneScales>(of_tile + (kLaneScales < kScalesPerTile ? lane_first_key() / 4 % 4 : 0));
+  const u32 bytes = kLaneScales < kScalesPerTile ? opaque(lane_first_key() & 12) : 0;
+  return load<LaneScales>(reinterpret_cast<const u8*>(of_tile) + bytes);
 }
 
 // With schedule_barrier(), it keeps a long run of loads from all being issued first, into too many registers.
@@ -215,6 +216,11 @@ class RowScales {
   u32 limit_bits_;
 };
 
+// A step's gain for each row, twice: RDNA issues two fmas at once only if they read different registers.
+struct Gain {
+  PerRow copies[2];
+};
+
 // The weighted sum of `Channels` channels of V, and the sum of the weights.
 template <int Channels>
 class Average {
@@ -226,12 +232,12 @@ class Average {
 
   // Counts a step's weights in, and gives the gain for add().
   template <int Tiles>
-  KITCHEN_DEVICE PerRow admit(const Weights<Tiles>& weights) {
+  KITCHEN_DEVICE Gain admit(const Weights<Tiles>& weights) {
     bool ahead = false;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) ahead |= weights.top[r] - reference_[r] > kMostAhead;
     if (__builtin_expect(ballot(ahead) != 0, 0)) rescale(weights.top);
-    PerRow gain;
+    Gain gain;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
       u32 sum = 0;
@@ -239,16 +245,18 @@ class Average {
       for (int i = 0; i < Tiles * kFragments * kLaneWords; ++i) {
         sum = add_bytes(weights.bytes[i / kLaneWords][r * kLaneWords + i % kLaneWords], sum);
       }
-      gain[r] = fast_exp2(weights.top[r] - reference_[r] + kGainExponent);
-      total_[r] = fma(bit_cast<float>(sum), gain[r], total_[r]);
+      gain.copies[0][r] = fast_exp2(weights.top[r] - reference_[r] + kGainExponent);
+      gain.copies[1][r] = settled(gain.copies[0][r]);
+      total_[r] = fma(bit_cast<float>(sum), gain.copies[0][r], total_[r]);
     }
     return gain;
   }
 
-  KITCHEN_DEVICE void add(int fragment, const IntegerSums& sums, const PerRow& gain) {
+  KITCHEN_DEVICE void add(int fragment, const IntegerSums& sums, const Gain& gain) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      sums_[fragment][i] = fma(bit_cast<float>(sums[i]), gain[i / kLaneColumns], sums_[fragment][i]);
+      sums_[fragment][i] =
+          fma(bit_cast<float>(sums[i]), gain.copies[i % 2][i / kLaneColumns], sums_[fragment][i]);
     }
   }
 

@@ -96,8 +96,8 @@ class BlockWork {
                              int first_channel) const {
     const AttendArgs& args = reread(args_);
     const bool has_tail = routed() && args.tail.values;
-    PerRow exact_share, tail_share;
-    int source[kLaneRows];
+    OwnRows own;
+    auto& [exact_share, tail_share, source] = own;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
       const float exact = average.finish(r) + (row_scales[r] - row_scales[r]);
@@ -122,14 +122,29 @@ class BlockWork {
       }
     }
 
+    store_channels<0>(average, own, first_channel);
+    if constexpr (Channels > 128) store_channels<128>(average, own, first_channel);
+  }
+
+ private:
+  struct OwnRows {
+    PerRow exact_share, tail_share;
+    int source[kLaneRows];  // -1 past the end
+  };
+
+  // At most 128 of the average's channels, from `First` on.
+  template <int First, int Channels>
+  KITCHEN_DEVICE void store_channels(const Average<Channels>& average, const OwnRows& own,
+                                     int first_channel) const {
+    constexpr int kCount = lesser(Channels, 128) / 16;
+    const AttendArgs& args = reread(args_);
     // Each stage is a run of loads without a branch between them, so that they overlap.
-    Columns out[Channels / 16][kLaneRows];
-    const u32 first = first_channel + Mma::first_column();
+    Columns out[kCount][kLaneRows];
+    const u32 first = first_channel + First + Mma::first_column();
     const auto for_each_run = [&](auto body) KITCHEN_INLINE {
 #pragma unroll
-      for (int i = 0; i < Channels / 16 * kLaneRows; ++i) {
+      for (int i = 0; i < kCount * kLaneRows; ++i) {
         if (i % 2 == 0) schedule_barrier();
-        if (i == 16) block_barrier();  // With 256 channels, NVIDIA's compiler needs stopping too.
         Columns& run = out[i / kLaneRows][i % kLaneRows];
         body(run, i / kLaneRows, i % kLaneRows, i64(first) + i / kLaneRows * 16);
 #pragma unroll
@@ -141,20 +156,20 @@ class BlockWork {
       const Columns middle = load<Columns>(scale + channel), step = load<Columns>(scale + D + channel);
 #pragma unroll
       for (int c = 0; c < kLaneColumns; ++c)
-        run[c] = fma(average.code(f, r, c), step[c], middle[c]) * exact_share[r];
+        run[c] = fma(average.code(First / 16 + f, r, c), step[c], middle[c]) * own.exact_share[r];
     });
-    if (has_tail) {
+    if (routed() && args.tail.values) {
       for_each_run([&](Columns& run, int, int r, i64 channel) KITCHEN_INLINE {
         const Columns tail = load<Columns>(args.tail.values + query_block() * D + channel);
 #pragma unroll
-        for (int c = 0; c < kLaneColumns; ++c) run[c] = fma(tail[c], tail_share[r], run[c]);
+        for (int c = 0; c < kLaneColumns; ++c) run[c] = fma(tail[c], own.tail_share[r], run[c]);
       });
     }
     if (routed() && args.coarse) {
       with_dtype(args.gate.dtype, [&](Dtype dtype) KITCHEN_INLINE {
         for_each_run([&](Columns& run, int, int r, i64 channel) KITCHEN_INLINE {
           const i64 at =
-              start(args.gate, greater(source[r], 0)) + (int(channel) < args.channels ? channel : 0);
+              start(args.gate, greater(own.source[r], 0)) + (int(channel) < args.channels ? channel : 0);
           const Columns gate = load_floats<kLaneColumns>(dtype, args.gate.data, at);
           const Columns coarse = load<Columns>(args.coarse + query_block() * D + channel);
 #pragma unroll
@@ -164,16 +179,15 @@ class BlockWork {
     }
     i64 starts[kLaneRows];
 #pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) starts[r] = start(args.out, source[r]);
+    for (int r = 0; r < kLaneRows; ++r) starts[r] = start(args.out, own.source[r]);
     with_dtype(args.out.dtype, [&](Dtype dtype) KITCHEN_INLINE {
       for_each_run([&](Columns& run, int, int r, i64 channel) KITCHEN_INLINE {
-        if (source[r] >= 0 && int(channel) < args.channels)
+        if (own.source[r] >= 0 && int(channel) < args.channels)
           store_floats(dtype, args.out.data, starts[r] + channel, run);
       });
     });
   }
 
- private:
   template <int Tiles>
   KITCHEN_DEVICE void add_key_bias(IntegerSums* scores, const int (&numbers)[Tiles]) const {
     adjust_scores<Tiles>(scores, [&](int i, int, i64 key, Four& four) KITCHEN_INLINE {

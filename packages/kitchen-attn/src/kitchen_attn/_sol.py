@@ -29,8 +29,9 @@ def attend_prepared(
     routing = (options.tau, top_count, *options.band(order is not None), options.sinks, options.tail)
     gate = None if options.coarse_gate is None else _views.view(options.coarse_gate, 1)
     wide = _views.writable(out)
+    tokens = sol_plan(sizes, options.token_aug).tokens
     gpu.launch(
-        "attend_sparsely", sizes, workspace, routing, sol_plan(sizes, options.token_aug).tokens, sources, order,
+        "attend_sparsely", sizes, workspace, routing, tokens, sources, order,
         gate, _views.view(wide, 1), lse, drifts, _launch.overrides(),
     )  # fmt: skip
     if wide is not out:

@@ -76,7 +76,7 @@ def _check_mask(op: str, mask: Tensor | None, scores: Sequence[int], device: tor
             )
 
 
-def _check(op: str, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, *_: Any) -> None:
+def _check(op: str, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, *_lse: bool) -> None:
     _checks.tensor(op, "q", q, _checks.FLOATS, ndim=4)
     dtypes, device = (q.dtype,), q.device
     _checks.tensor(op, "k", k, dtypes, ndim=4, device=device)
@@ -294,8 +294,15 @@ def prequantize_int8_attention(
     scale, mask = _with_defaults("prequantize_int8_attention", q, scale, attn_mask)
     operands = PREQUANTIZE(q, k, v, scale, mask)
     mask = None if mask is None or _is_per_key(mask) else mask
-    fields = (*operands[:6], q.shape[3], q.dtype, scale, BLOCK, mask, *operands[6:], k.shape[2])
-    return PrequantizedInt8Attention(*fields)
+    return PrequantizedInt8Attention(
+        **dict(zip(Operands._fields, operands, strict=True)),
+        original_head_dim=q.shape[3],
+        input_dtype=q.dtype,
+        attention_scale=scale,
+        cta_k=BLOCK,
+        attn_mask=mask,
+        key_len=k.shape[2],
+    )
 
 
 def int8_attention_from_prequantized(

@@ -38,16 +38,15 @@ class Call(NamedTuple):
     def freqs(self) -> Tensor:
         return self.rope_freqs.reshape(1, self.t, 1, -1, 2, 2)
 
-    def pieces(self, most_rows: int) -> Iterator[tuple[slice, Tensor]]:
-        """One pass over the chunks: which rows, and their q, k and v as (3, 1, rows, h, D)."""
+    def pieces(self, most_rows: int) -> Iterator[tuple[slice, Sequence[Tensor]]]:
+        """One pass over the chunks: which rows, and their q, k and v, each (1, rows, h, D)."""
         start = 0
         for chunk in self.chunks:
-            for first in range(0, len(chunk), most_rows):
-                count = min(most_rows, len(chunk) - first)
-                yield (
-                    slice(start, start + count),
-                    chunk[None, first : first + count].unflatten(2, (3, self.h, -1)).movedim(2, 0),
-                )
+            rows = chunk.shape[0]
+            for first in range(0, rows, most_rows):
+                count = min(most_rows, rows - first)
+                span = slice(start, start + count)
+                yield span, chunk[first : first + count].view(1, count, 3, self.h, -1).unbind(2)
                 start += count
             del chunk  # before the producer makes the next
 
