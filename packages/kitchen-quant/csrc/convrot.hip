@@ -96,7 +96,7 @@ KITCHEN_DEVICE void quantize(const QuantizeRowsArgs& args) {
 
 }  // namespace
 
-// The register limits leave room for more waves; nvcc 13.0 spills nothing at them.
+// The register limits leave room for more waves; for sm_90a, nvcc 13.0 spills nothing at them.
 #define KITCHEN_QUANTIZER(name, registers, ...) \
   KITCHEN_KERNEL_UP_TO(name, kMostRowThreads, registers, QuantizeRowsArgs) { quantize<__VA_ARGS__>(args); }
 
