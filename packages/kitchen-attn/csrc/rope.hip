@@ -186,11 +186,11 @@ KITCHEN_DEVICE void any_row(const Arguments& args, const Team& team, const Opera
 
 }  // namespace
 
-KITCHEN_KERNEL(rope_wide_f32, kThreads, 3, Arguments) { wide_rows<Dtype::f32>(args); }
-KITCHEN_KERNEL(rope_wide_f16, kThreads, 4, Arguments) { wide_rows<Dtype::f16>(args); }
-KITCHEN_KERNEL(rope_wide_bf16, kThreads, 4, Arguments) { wide_rows<Dtype::bf16>(args); }
+KITCHEN_KERNEL(rope_wide_f32, kThreads, 6, Arguments) { wide_rows<Dtype::f32>(args); }
+KITCHEN_KERNEL(rope_wide_f16, kThreads, 8, Arguments) { wide_rows<Dtype::f16>(args); }
+KITCHEN_KERNEL(rope_wide_bf16, kThreads, 8, Arguments) { wide_rows<Dtype::bf16>(args); }
 
-KITCHEN_KERNEL(rope_any, kThreads, 4, Arguments) {
+KITCHEN_KERNEL(rope_any, kThreads, 8, Arguments) {
   const Team team(args);
   static_for<2>([&](auto o) KITCHEN_INLINE {
 #pragma nounroll

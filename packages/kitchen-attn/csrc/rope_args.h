@@ -5,7 +5,7 @@
 
 namespace kitchen::rope {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 64;
 // Of each operand, for one thread.
 constexpr int kHeadsEach = 2;
 // Channels in each half of a slot of the wide kernels.

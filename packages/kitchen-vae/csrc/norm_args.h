@@ -24,7 +24,7 @@ struct Sweep {
   int first_block;  // of this launch
 };
 
-struct Moments {
+struct alignas(8) Moments {
   float mean;
   float deviation;  // the sum of squared distances from the mean
 };

@@ -46,35 +46,42 @@ KITCHEN_DEVICE void block_moments(const MomentsArgs& args, Dtype dtype) {
   }
 
   struct Shared {
-    Moments moments[N][kNormThreads];
+    Packed<Moments, N> moments[kNormThreads];
     float counts[kNormThreads];
   };
   static KITCHEN_SHARED Shared shared;
-  const float share = 1 / fmax(count, 1);
-  shared.counts[thread_index()] = count;
+  const float share = fast_rcp(fmax(count, 1));
+  Packed<Moments, N> own;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     const float shift = sum[i] * share;
-    shared.moments[i][thread_index()] = {origin[i] + shift, fma(-shift, sum[i], squares[i])};
+    own[i] = {origin[i] + shift, fma(-shift, sum[i], squares[i])};
   }
+  shared.counts[thread_index()] = count;
+  store(&shared.moments[thread_index()], own);
   block_barrier();
 
-  // Row r of the threads merges channels r, r + rows, ... of each run.
-  if (!walker.live) return;
-  const int runs = sweep.runs.value, end = runs * lesser(sweep.rows, block_pixels);
+  // A thread merges one channel at a time, down the rows.
+  const int runs = sweep.runs.value, rows = lesser(sweep.rows, block_pixels);
+  const int first_channel = block_y() * kNormThreads * N,
+            channels = lesser(runs * N, sweep.channels - first_channel);
+  const float block_share = fast_rcp(float(block_pixels));
 #pragma unroll 1
-  for (int i = walker.row; i < N; i += sweep.rows) {
-    const Moments* parts = shared.moments[i];
-    const float first_mean = parts[walker.run].mean;
+  for (int channel = thread_index(); channel < channels; channel += kNormThreads) {
+    const auto part = [&](int row)
+                          KITCHEN_INLINE { return shared.moments[row * runs + channel / N][channel % N]; };
+    const float first_mean = part(0).mean;
     float shift = 0, deviation = 0;
-    for (int t = walker.run; t < end; t += runs)
-      shift = fma(shared.counts[t], parts[t].mean - first_mean, shift);
-    shift /= float(block_pixels);
-    for (int t = walker.run; t < end; t += runs) {
-      const float distance = parts[t].mean - first_mean - shift;
-      deviation += fma(shared.counts[t] * distance, distance, parts[t].deviation);
+#pragma unroll 2
+    for (int row = 0; row < rows; ++row)
+      shift = fma(shared.counts[row * runs], part(row).mean - first_mean, shift);
+    shift *= block_share;
+#pragma unroll 2
+    for (int row = 0; row < rows; ++row) {
+      const float distance = part(row).mean - first_mean - shift;
+      deviation += fma(shared.counts[row * runs] * distance, distance, part(row).deviation);
     }
-    args.moments[i64(index) * sweep.channels + walker.channel + i] = {first_mean + shift, deviation};
+    args.moments[i64(index) * sweep.channels + first_channel + channel] = {first_mean + shift, deviation};
   }
 }
 
