@@ -8,10 +8,11 @@
 #define KITCHEN_SHARED __shared__
 #define KITCHEN_KERNEL(name, threads, blocks, ...) \
   extern "C" __global__ __launch_bounds__(threads, blocks) void name(const __grid_constant__ __VA_ARGS__ args)
-// A block of that many threads has just that share of the 65536 registers.
+// A block of that many threads has just that share of the 65536 registers. The limits were tuned on Hopper,
+// and on other GPUs some would cause spills.
 #define KITCHEN_KERNEL_UP_TO(name, threads, registers, ...) \
   static_assert((threads) * (registers) <= 65536);          \
-  KITCHEN_KERNEL(name, 65536 / (registers) / 128 * 128, 1, __VA_ARGS__)
+  KITCHEN_KERNEL(name, (__CUDA_ARCH__ == 900 ? 65536 / (registers) / 128 * 128 : threads), 1, __VA_ARGS__)
 
 namespace kitchen {
 
@@ -66,7 +67,9 @@ KITCHEN_DEVICE void schedule_barrier() {}
 KITCHEN_DEVICE u32 opaque(u32 value) { return value; }
 KITCHEN_DEVICE void needed(u32) {}
 template <class Arguments>
-KITCHEN_DEVICE const Arguments& reread(const Arguments& args) { return args; }
+KITCHEN_DEVICE const Arguments& reread(const Arguments& args) {
+  return args;
+}
 KITCHEN_DEVICE float settled(float x) {
   asm volatile("" : "+f"(x));
   return x;
