@@ -78,6 +78,13 @@ def test_selection_and_autograd_still_apply(kernel_backend):
         ck.int8_linear(**arguments)
 
 
+def test_an_equal_value_of_another_type_is_checked(kernel_backend):
+    arguments = layer(kernel_backend) | {"convrot": True}
+    learn(arguments)
+    with pytest.raises(ck.ArgumentError, match=r"convrot_groupsize is 256\.0"):
+        ck.int8_linear(**arguments, convrot_groupsize=256.0)
+
+
 def test_no_tensor_is_kept(kernel_backend):
     arguments = layer(kernel_backend)
     learn(arguments)

@@ -107,7 +107,7 @@ class Op:
 
     def outside_torch(self, *args: Any) -> Any:
         """Run with checked arguments that no schema can express, such as a generator in place of a list."""
-        return self._run(args)
+        return self.outputs(*args) if args[0].is_meta else self._run(args)
 
     def _needs_dispatcher(self, args: Sequence[Any]) -> bool:
         """Whether torch must see this call. Its dispatcher costs more host time than all the rest."""

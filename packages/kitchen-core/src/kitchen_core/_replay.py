@@ -82,7 +82,7 @@ def _signature(function: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, 
     for value in args:
         kind = type(value)
         if kind in _SCALARS:
-            key.append(value)
+            key += kind, value  # 256.0 equals 256, but fails a check that 256 passes.
         elif kind in _op.PLAIN_TENSORS and not (grad and value.requires_grad):
             device = _platform.current.device_of(value)
             if device is None:
