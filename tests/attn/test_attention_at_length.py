@@ -148,3 +148,15 @@ def test_299521_keys_of_56_heads(gpu):
     q, k, v = (x.float() for x in heads_first(*last))
     assert nrmse(many_keys, scaled_dot_product_attention(q[:, :, -100:], k, v)) < 0.02
     assert nrmse(many_queries, scaled_dot_product_attention(q, k[:, :, :100], v[:, :, :100])) < 0.02
+
+
+def test_key_order_replays_from_a_graph(gpu):
+    q, k, v = normal(3, 1, 700, 2, 64)
+    graph = torch.cuda.CUDAGraph()
+    with gpu.running():
+        ck.sol_attn(q, k, v, key_order_from=64)
+        with torch.cuda.graph(graph):
+            out = ck.sol_attn(q, k, v, key_order_from=64)
+        k.normal_()
+        graph.replay()
+        assert same_bits(out, ck.sol_attn(q, k, v, key_order_from=64))

@@ -69,6 +69,8 @@ SOL_CASES = [
     ),
     _case("token_aug", (1, 570, 2, 128), token_aug=64, return_lse=True),
     _case("token_aug-D96", (2, 192, 1, 96), keys=900, token_aug=256, key_bias=lambda: torch.rand(2, 900)),
+    _case("token_aug-sinks", (2, 570, 2, 64), token_aug=192, sink_q=[3, 5], sink_blocks=[0, 1]),
+    _case("last-query-sinks", (1, 300, 3, 64), sink_q=[4, 10**12], tau=2.0),
     _case("token_aug-D256", (1, 64, 1, 256), keys=500, token_aug=128),
     _case("token_aug-short", (1, 100, 1, 64), token_aug=192, tail=False),
 ]  # fmt: skip

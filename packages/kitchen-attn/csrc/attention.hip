@@ -21,6 +21,7 @@ struct Work : Base {
 template <int D, int Rows>
 KITCHEN_DEVICE void attend(const AttendArgs& args) {
   Work<D, Rows> work(args);
+  if (!work.exists()) return;
   auto average = Loop<D, Rows>::run(work.queries(), work.rows(), work);
   work.finish(average, work.row_scales, Loop<D, Rows>::first_channel());
 }

@@ -150,6 +150,24 @@ struct Tokens {
   int budget;
 };
 
+// The order in which the pairs of query blocks are attended. Those that hold a query sink take many times as
+// long as the rest, so all heads' go first: started last, one would keep the whole GPU waiting.
+struct Schedule {
+  u32 heads, pairs, first_long, long_pairs;
+
+  struct Entry {
+    u32 head, pair;
+  };
+
+  KITCHEN_SHARED_CODE Entry at(u32 rank) const {
+    const bool is_long = rank < heads * long_pairs;
+    const u32 each = is_long ? long_pairs : pairs - long_pairs,
+              index = is_long ? rank : rank - heads * long_pairs;
+    const u32 pair = index % each;
+    return {index / each, pair + (is_long ? first_long : pair < first_long ? 0 : long_pairs)};
+  }
+};
+
 struct RouteArgs {
   Summaries summaries;
   const float* variance;
@@ -172,8 +190,10 @@ struct AttendArgs {
   int channels;
   Mask mask;      // where it depends on the head or the row. Rows are aligned to, and padded to, 4 elements.
   Routes routes;  // null lists: every tile
+  Schedule schedule;  // With lists, blocks 2 n and 2 n + 1 take its n-th pair.
   Tail tail;
-  // Further tiles: the admitted tokens of pair `first_pair` and on, or else each head's pooled blocks.
+  // Further tiles: the admitted tokens of the schedule's pairs from `first_pair` on, or else each head's
+  // pooled blocks.
   Keys extra;
   int extra_tiles;
   const u32* token_counts;
@@ -195,6 +215,7 @@ struct TokenArgs {
   Tail parts;  // [pair][stretch]
   Tail tail;
   Keys extra;
+  Schedule schedule;
   int dim, heads, q_blocks, k_blocks, stretches;
   bool counting;
   i64 first;

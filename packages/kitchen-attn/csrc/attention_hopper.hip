@@ -59,6 +59,7 @@ KITCHEN_DEVICE void attend(const AttendArgs& args) {
   Shared<D, Tiles>& shared = large_shared<Shared<D, Tiles>>();
   const int wave = shuffle(wave_index(), 0);
   const BlockWork<D, kTile, Sparse, !Sparse> work(args, 16 * wave);
+  if (!work.exists()) return;
   const int count = work.count(), steps = ceil_div(count, Tiles);
   // An odd count repeats its last tile, without weight.
   const auto tile_at = [&](int step, int i)
@@ -83,7 +84,7 @@ KITCHEN_DEVICE void attend(const AttendArgs& args) {
     shared.q_full.initialize(1);
     for (int i = 0; i < 2 * kStages; ++i) {
       shared.full[i % 2][i / 2].initialize(Tiles);
-      shared.empty[i % 2][i / 2].initialize(kGroupThreads / kWaveSize);
+      shared.empty[i % 2][i / 2].initialize(kGroupThreads / kWaveSize * (i % 2 == kK ? kScalesPerTile : 1));
     }
     publish_barriers();
     shared.q_full.arrive_expecting(kBytes);
@@ -100,6 +101,8 @@ KITCHEN_DEVICE void attend(const AttendArgs& args) {
   const auto start_of = [&](int side, u32 stage) KITCHEN_INLINE {
     return base + (side * kStages + stage) * (Tiles * kBytes / 16);
   };
+  // Only the lanes that report a stage of K empty may read it.
+  const bool reads_scales = lane_index() < kScalesPerTile;
   Average<D> average;
   shared.q_full.wait(0);
 
@@ -119,7 +122,10 @@ KITCHEN_DEVICE void attend(const AttendArgs& args) {
     commit_multiplies();
     LaneScales scales[Tiles];
 #pragma unroll
-    for (int i = 0; i < Tiles; ++i) scales[i] = load_lane_scales(shared.scales[stage][i].values);
+    for (int i = 0; i < Tiles; ++i) {
+      const float own = reads_scales ? shared.scales[stage][i][lane_index()] : 0;
+      scales[i][0] = bit_cast<float>(shuffle(bit_cast<u32>(own), lane_first_key() / 4));
+    }
     fill(kV, step + kStages - 1);
     wait_for_multiplies<0>();
     pin(products);
@@ -129,7 +135,7 @@ KITCHEN_DEVICE void attend(const AttendArgs& args) {
     for (int f = 0; f < Tiles * kFragments; ++f) sums[f] = fragment_of(products, f);
     auto weights =
         work.weigh(row_scales, sums, scales, [&](int i) KITCHEN_INLINE { return tile_at(step, i); });
-    if (lane_index() == 0) shared.empty[kK][stage].arrive();
+    if (reads_scales) shared.empty[kK][stage].arrive();
     if (Tiles == 2 && 2 * step + 1 == count) {
 #pragma unroll
       for (int f = kFragments; f < Tiles * kFragments; ++f) weights.bytes[f] = {};

@@ -30,21 +30,29 @@ class BlockWork {
  public:
   // This wave's rows start at `wave_row` of the block's.
   KITCHEN_DEVICE BlockWork(const AttendArgs& args, int wave_row) : args_(args) {
-    const u32 blocks = ceil_div(args.q_extent.rows, Rows), block = args.first_block + block_x();
-    head_ = block / blocks;
+    const u32 blocks = ceil_div(args.q_extent.rows, Rows), item = args.first_block + block_x();
+    u32 block = item % blocks;
+    head_ = item / blocks;
+    if (routed()) {
+      const Schedule::Entry entry = args.schedule.at(item / 2);
+      head_ = entry.head, block = 2 * entry.pair + item % 2;
+    }
+    exists_ = block < blocks;
+    block = lesser(block, blocks - 1);
+    query_block_ = head_ * blocks + block;
     batch_ = head_ / args.q_extent.heads;
     key_head_ = head_ / (args.q_extent.heads / args.k_extent.heads);
-    first_row_ = block % blocks * Rows;
+    first_row_ = block * Rows;
     // A wave past the last tile repeats work, and stores nothing.
     row_ = first_row_ + wave_row;
     stored_row_ = wave_row < rows() ? row_ : first_row_;
     listed_ = count_ = tiles();
     if (routed()) {
-      listed_ = count_ = uniform(args.routes.counts[block]);
+      listed_ = count_ = uniform(args.routes.counts[query_block_]);
       extra_ = head_ * args.extra_tiles;
       if (args.token_counts) {
-        const u32 pair = head_ * ((blocks + 1) / 2) + block % blocks / 2;
-        extra_ = (pair - args.first_pair) * args.extra_tiles;
+        const u32 pair = head_ * ((blocks + 1) / 2) + block / 2;
+        extra_ = (item / 2 - args.first_pair) * args.extra_tiles;
         count_ += ceil_div<int>(uniform(args.token_counts[pair]), kTile);
       } else {
         count_ += args.extra_tiles;
@@ -52,6 +60,8 @@ class BlockWork {
     }
   }
 
+  // False for the partner of an odd last block.
+  KITCHEN_DEVICE bool exists() const { return !Sparse || exists_; }
   KITCHEN_DEVICE const i8* queries() const { return args_.queries.codes + (padded_head() + first_row_) * D; }
   KITCHEN_DEVICE int rows() const { return lesser(args_.q_extent.tiles() * kTile - first_row_, Rows); }
   KITCHEN_DEVICE RowScales row_scales() const {
@@ -235,7 +245,7 @@ class BlockWork {
   KITCHEN_DEVICE bool masked() const { return Masks && args_.mask.data; }
   KITCHEN_DEVICE int tiles() const { return args_.k_extent.tiles(); }
   KITCHEN_DEVICE int own_head() const { return head_ - batch_ * args_.q_extent.heads; }
-  KITCHEN_DEVICE i64 query_block() const { return args_.first_block + block_x(); }
+  KITCHEN_DEVICE i64 query_block() const { return query_block_; }
   KITCHEN_DEVICE i64 padded_head() const { return i64(head_) * args_.q_extent.tiles() * kTile; }
   KITCHEN_DEVICE bool is_extra(int tile) const { return Sparse && tile >= tiles(); }
   KITCHEN_DEVICE Keys owner(int tile) const {
@@ -252,7 +262,8 @@ class BlockWork {
   }
 
   const AttendArgs& args_;
-  u32 head_, key_head_, batch_, extra_ = 0;  // heads are counted through the batch
+  bool exists_;
+  u32 head_, key_head_, query_block_, batch_, extra_ = 0;  // heads are counted through the batch
   int first_row_, row_, stored_row_, listed_, count_;
 };
 

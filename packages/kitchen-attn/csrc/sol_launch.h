@@ -127,7 +127,10 @@ inline void attend_sparsely(const Queue& queue, Sizes sizes, WorkspaceArgument s
     args.coarse = router.tail.values;
     args.gate = to_view(gate);
   }
-  if (!budget) return attend(queue, problem, args, kTile, overrides, 0, problem.q_heads() * q_blocks);
+  const u32 pairs = ceil_div(q_blocks, 2), first_long = lesser<u32>(sinks[2] / 2, pairs);
+  const u32 end_long = sinks[2] < sinks[3] ? lesser<u32>(ceil_div(sinks[3], 2), pairs) : first_long;
+  args.schedule = {u32(problem.q_heads()), pairs, first_long, end_long - first_long};
+  if (!budget) return attend(queue, problem, args, kTile, overrides, 0, 2 * problem.q_heads() * pairs);
 
   args.extra_tiles = budget / kTile;
   args.extra = workspace.tiles_in(kExtraTiles, i64(pairs_at_once) * args.extra_tiles, problem.dim);
@@ -138,19 +141,19 @@ inline void attend_sparsely(const Queue& queue, Sizes sizes, WorkspaceArgument s
                  .bitmap = args.routes.bitmap,
                  .tail = args.tail,
                  .extra = args.extra,
+                 .schedule = args.schedule,
                  .dim = problem.dim,
                  .heads = problem.q.heads,
                  .q_blocks = q_blocks,
                  .k_blocks = k_blocks,
                  .stretches = stretches};
   scan_tokens(queue, problem, workspace, scan, overrides);
-  const i64 pairs = ceil_div(q_blocks, 2);
-  const auto first_block = [&](i64 pair) { return pair / pairs * q_blocks + pair % pairs * 2; };
+
   in_launches(0, problem.q_heads() * pairs, pairs_at_once, [&](i64 first, i64 count) {
     args.first_pair = scan.first = first;
     queue.launch({"sol_tokens", problem.kernel("sol_gather_"), {count * args.extra_tiles}, kPrepareThreads},
                  scan);
-    attend(queue, problem, args, kTile, overrides, first_block(first), first_block(first + count));
+    attend(queue, problem, args, kTile, overrides, 2 * first, 2 * (first + count));
   });
 }
 

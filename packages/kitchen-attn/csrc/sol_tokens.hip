@@ -214,7 +214,9 @@ KITCHEN_DEVICE void gather(const TokenArgs& args) {
   static KITCHEN_SHARED u32 sorted[kTile];
   static KITCHEN_SHARED Packed<u32, 16> maxima;
   static KITCHEN_SHARED Packed<u8, kTile * D> transposed;
-  const u32 tiles = args.tokens.budget / kTile, tile = block_x(), pair = args.first + tile / tiles;
+  const u32 tiles = args.tokens.budget / kTile, tile = block_x();
+  const Schedule::Entry entry = args.schedule.at(args.first + tile / tiles);
+  const u32 head = entry.head, pair = head * args.schedule.pairs + entry.pair;
   const int count = uniform(args.tokens.counts[pair]), first = tile % tiles * kTile;
   if (first >= count) return;
   const u32 own =
@@ -230,7 +232,7 @@ KITCHEN_DEVICE void gather(const TokenArgs& args) {
   block_barrier();
 
   // Rows past the last key repeat the first, and have no weight.
-  const u32 head = pair / ceil_div(args.q_blocks, 2);
+
   const auto key_of = [&](int row) KITCHEN_INLINE { return sorted[first + row < count ? row : 0]; };
   const auto bias_of = [&](int row) KITCHEN_INLINE {
     const float bias = args.keys.bias[i64(head / args.heads) * args.k_blocks * kTile + key_of(row)];
