@@ -57,9 +57,10 @@ def test_wan_vae_matches_its_float_version(backend):
     assert set(op_counts(calls)) == {"fp16_conv3d", "rms_norm_silu_pad3d", "rms_norm_silu_pad3d_out"}
 
 
-def test_rdna2_keeps_pytorch_for_convolutions_and_fp8_products(simulated):
+def test_rdna2_keeps_pytorch_for_convolutions_and_fp8_products(simulated, monkeypatch):
     if not simulated.name.startswith("gfx10"):
         pytest.skip("it has these kernels")
+    monkeypatch.delenv("KITCHEN_STRICT", raising=False)
     vae, layer, latents, x = wan_vae(), torch.nn.Linear(16, 8), torch.randn(1, 4, 2, 2, 2), torch.randn(3, 16)
     with torch.no_grad(), recording() as calls:
         expected = vae.decode(latents).sample, layer(x)

@@ -100,6 +100,7 @@ def test_bad_settings(settings):
 
 
 def test_a_gpu_without_the_kernel_keeps_pytorch(kernel_backend, monkeypatch):
+    monkeypatch.delenv("KITCHEN_STRICT", raising=False)
     monkeypatch.delitem(_discovery.kernels, "int8_attention")
     q = torch.randn(1, 1, 128, 64, device=kernel_backend.device)
     with pytest.warns(ck.FallbackWarning, match="PyTorch in place of int8_attention") as warnings:
