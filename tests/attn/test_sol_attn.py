@@ -157,3 +157,33 @@ def test_more_admitted_keys_than_a_block_of_threads_can_queue(kernel_backend):
     k[:, -256:, :, 0] += 20
     out = kernel_backend.run(ck.sol_attn, q, k, v, 100.0, token_aug=256, tail=False)
     assert nrmse(out, dense(q, k, v)) < TOLERANCE
+
+
+@given(data=st.data())
+def test_any_mix_of_options_agrees_with_the_reference(data, kernel_backend):
+    def pick(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    batch, rows = pick(1, 2), data.draw(st.integers(1, 450))
+    keys = rows + pick(0, 0, 1, 200)
+    q, k, v = oracle.clustered(
+        batch, rows, pick(1, 2), pick(24, 64, 96), pick(torch.float16, torch.float32), keys
+    )
+    ends = st.lists(st.integers(0, 6), min_size=2, max_size=2).map(sorted)
+    options = {
+        "tau": pick(-0.5, 1.0),
+        "topk_ratio": pick(0.0, 0.4),
+        "tail": pick(True, False),
+        "sink_blocks": data.draw(st.none() | ends),
+        "sink_q": data.draw(st.none() | ends),
+        "q_offset": (keys - rows) // pick(1, 3),
+        "key_bias": [None, torch.rand(batch, keys), torch.rand(keys) > 0.004][pick(0, 1, 2)],
+        "token_aug": pick(0, 256),
+    }
+    if keys == rows and pick(False, True):
+        options["block_len"] = torch.randint(70, (-(-rows // 64),), dtype=torch.int32)
+        options["coarse_gate"] = torch.randn_like(q)
+    live = oracle.live(rows, options.get("block_len"))
+    out = kernel_backend.run(ck.sol_attn, q, k, v, **options)
+    with ck.use_backend("eager"):
+        assert nrmse(out[:, live], ck.sol_attn(q, k, v, **options)[:, live]) < TOLERANCE

@@ -296,7 +296,7 @@ KITCHEN_KERNEL(sol_merge, kWaveSize, 1, TokenArgs) {
 }
 
 #define KITCHEN_DEFINE(D)                                                                         \
-  KITCHEN_KERNEL(sol_scan_##D, loop_threads(D, kTile), D > 128 ? 1 : D > 64 ? 2 : 3, TokenArgs) { \
+  KITCHEN_KERNEL(sol_scan_##D, loop_threads(D, kTile), D > 128 ? 0 : D > 64 ? 2 : 3, TokenArgs) { \
     static KITCHEN_SHARED Scratch scratch;                                                        \
     Scan<D>(args, scratch).run();                                                                 \
   }                                                                                               \

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kitchen_attn import _launch, _views
 from kitchen_core._ops.attention_plan import DENSE_DIMS, SLOTS, Sizes, dense_plan, padded_dim
-from kitchen_core._ops.int8_attention import split_mask
+from kitchen_core._ops.int8_attention_reference import split_mask
 from kitchen_core._plugin import Gpu, Kernel
 
 _NO_SLOTS = (-1,) * len(SLOTS)

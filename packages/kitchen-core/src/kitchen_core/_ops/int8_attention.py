@@ -1,35 +1,18 @@
 """Dense attention on INT8 operands, in one step or in two."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from kitchen_core import _checks
 from kitchen_core._op import Op, Sample
-from kitchen_core._ops import attention_tiles as tiles
 from kitchen_core._ops.attention_plan import DENSE_DIMS, MAX_HEAD_DIM, padded_dim
-from kitchen_core._ops.chunks import chunks
+from kitchen_core._ops.int8_attention_reference import Operands, attend, is_per_key, quantize
 from kitchen_core._ops.key_order import BLOCK
 from kitchen_core._ops.sol_attn import MASK_DTYPES, default_scale
-from kitchen_core._ops.sol_reference import LOG2_E, log2_bias, softmax_average
-
-
-class Operands(NamedTuple):
-    """The quantized tiles, in the order of the kernels' slots, and what centring took from each row."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    q_scale: Tensor
-    k_scale: Tensor
-    v_scale: Tensor
-    key_bias: Tensor
-    score_shift: Tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,21 +33,6 @@ class PrequantizedInt8Attention:
     key_bias: Tensor
     score_shift: Tensor
     key_len: int
-
-
-def split_mask(mask: Tensor | None, keys: int) -> tuple[Tensor | None, Tensor | None]:
-    """A 4-D mask as a (B or 1, keys) part, and what is left where it depends on the head or the row."""
-    if mask is None:
-        return None, None
-    if _is_per_key(mask):
-        return mask[:, 0, 0].expand(-1, keys), None
-    # Keys that no row sees are padding: whatever they hold must not reach the scales.
-    seen = mask.any((1, 2)) if mask.dtype == torch.bool else mask.amax((1, 2)) != -math.inf
-    return seen.expand(-1, keys), mask
-
-
-def _is_per_key(mask: Tensor) -> bool:
-    return mask.shape[1] == 1 and mask.shape[2] == 1
 
 
 def _check_mask(op: str, mask: Tensor | None, scores: Sequence[int], device: torch.device) -> None:
@@ -117,56 +85,6 @@ def _new_operands(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, ...]:
     return tuple(q.new_empty(shape, dtype=dtype) for shape, dtype in layout)
 
 
-def _quantize(
-    outputs: Sequence[Tensor], q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None
-) -> None:
-    out = Operands(*outputs)
-    (batch, heads, rows, channels), (_, key_heads, keys, _) = q.shape, k.shape
-    group, dim = heads // key_heads, out.q.shape[3]
-    key_mask, _ = split_mask(mask, keys)
-    out.key_bias.fill_(-math.inf)
-    out.key_bias[:, :keys] = 0 if key_mask is None else log2_bias(key_mask)
-
-    def padded(x: Tensor) -> Tensor:
-        return pad(x.float(), (0, dim - channels, 0, -x.shape[1] % BLOCK)).contiguous()
-
-    for item in range(batch):
-        weighed = out.key_bias[item] != -math.inf
-        for some in chunks(key_heads, 4 * dim * max(keys, group * rows)):
-            at, q_at = (item, some), (item, slice(some.start * group, some.stop * group))
-            live = padded(k[at]).masked_fill(~weighed[:, None], 0)
-            centre = live.sum(1, keepdim=True) / weighed.sum().clamp_min(1)
-            centred = (live - centre).masked_fill(~weighed[:, None], 0)
-            out.k[at], out.k_scale[at] = tiles.pack_keys(centred, out.key_bias[item])
-            out.v[at], out.v_scale[at] = tiles.pack_values(padded(v[at]), weighed)
-            queries = padded(q[q_at])
-            out.q[q_at], out.q_scale[q_at] = tiles.pack_queries(queries, scale * LOG2_E)
-            shift = queries @ centre.repeat_interleave(group, 0).mT
-            out.score_shift[q_at] = shift[:, :rows, 0] * (scale * LOG2_E)
-
-
-def _attend(outputs: tuple[Tensor, Tensor], operands: Operands, mask: Tensor | None, keys: int) -> None:
-    out, lse = outputs
-    batch, heads, rows, channels = out.shape
-    key_heads, dim = operands.k.shape[1], operands.k.shape[3]
-    group = heads // key_heads
-    for item in range(batch):
-        for some in chunks(key_heads, group * max(keys, rows) * max(4 * dim, min(keys, rows))):
-            at, q_at = (item, some), (item, slice(some.start * group, some.stop * group))
-            q = tiles.unpack_queries(operands.q[q_at], operands.q_scale[q_at])
-            k = tiles.unpack_keys(operands.k[at], operands.k_scale[at])[:, None, :keys]
-            v = tiles.unpack_values(operands.v[at], operands.v_scale[at])[:, None, :keys, :channels]
-            for part in chunks(rows, len(q) * keys):
-                scores = q[:, part].unflatten(0, (-1, group)) @ k.mT + operands.key_bias[item, :keys]
-                if mask is not None:
-                    bias = log2_bias(mask.expand(batch, heads, rows, keys)[q_at][:, part])
-                    scores += bias.unflatten(0, (-1, group))
-                values, weight = (x.flatten(0, 1) for x in softmax_average((scores, v)))
-                out[q_at][:, part] = values
-                if lse.numel():
-                    lse[q_at][:, part] = (weight + operands.score_shift[q_at][:, part]) / LOG2_E
-
-
 def _new_results(
     like: Tensor, shape: Sequence[int], dtype: torch.dtype, return_lse: bool
 ) -> tuple[Tensor, Tensor]:
@@ -184,8 +102,8 @@ def _reference(
     _: bool,
 ) -> None:
     operands = Operands(*_new_operands(q, k))
-    _quantize(operands, q, k, v, scale, mask)
-    _attend(outputs, operands, None if mask is None or _is_per_key(mask) else mask, k.shape[2])
+    quantize(operands, q, k, v, scale, mask)
+    attend(outputs, operands, None if mask is None or is_per_key(mask) else mask, k.shape[2])
 
 
 def _check_operands(op: str, *args: Any) -> None:
@@ -224,7 +142,7 @@ def _samples(generator: torch.Generator) -> Iterator[Sample]:
 def _operand_samples(generator: torch.Generator) -> Iterator[Sample]:
     inputs = _sample_inputs(generator)
     operands = _new_operands(*inputs)
-    _quantize(operands, *inputs)
+    quantize(operands, *inputs)
     yield Sample("two tiles", (*operands, None, 128, 64, torch.float16, True), 0.02)
 
 
@@ -243,7 +161,7 @@ PREQUANTIZE = Op(
     wheel="kitchen-attn",
     check=_check,
     outputs=_new_operands,
-    reference=_quantize,
+    reference=quantize,
     samples=lambda generator: [Sample("two tiles", _sample_inputs(generator), 0.005)],
 )
 FROM_PREQUANTIZED = Op(
@@ -252,7 +170,7 @@ FROM_PREQUANTIZED = Op(
     wheel="kitchen-attn",
     check=_check_operands,
     outputs=lambda *args: _new_results(args[0], (*args[7].shape, args[10]), *args[11:]),
-    reference=lambda outputs, *args: _attend(outputs, Operands(*args[:8]), *args[8:10]),
+    reference=lambda outputs, *args: attend(outputs, Operands(*args[:8]), *args[8:10]),
     samples=_operand_samples,
 )
 
@@ -293,7 +211,7 @@ def prequantize_int8_attention(
     """The first half of `int8_attention`. The result holds no reference to q, k or v."""
     scale, mask = _with_defaults("prequantize_int8_attention", q, scale, attn_mask)
     operands = PREQUANTIZE(q, k, v, scale, mask)
-    mask = None if mask is None or _is_per_key(mask) else mask
+    mask = None if mask is None or is_per_key(mask) else mask
     return PrequantizedInt8Attention(
         **dict(zip(Operands._fields, operands, strict=True)),
         original_head_dim=q.shape[3],
