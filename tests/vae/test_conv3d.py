@@ -175,7 +175,8 @@ def test_empty_inputs(backend):
     )
 
 
-def test_what_the_kernel_declines_falls_back_with_a_reason(kernel_backend):
+def test_what_the_kernel_declines_falls_back_with_a_reason(kernel_backend, monkeypatch):
+    monkeypatch.delenv("KITCHEN_STRICT", raising=False)
     for reason, arguments in [
         ("not fp32", make(8, 8, (1, 2, 2), (1, 1, 1), dtype=torch.float32)),
         ("at most 10 taps", make(8, 8, (1, 1, 11), (1, 1, 11), padding=1)),

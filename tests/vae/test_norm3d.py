@@ -152,7 +152,8 @@ def test_rdna2_has_the_norms_but_no_convolution(simulated):
     assert ck.explain(ck.fp16_conv3d, x, volume(8, 8, 1, 1, 1)).fallback == (simulated.name < "gfx11")
 
 
-def test_a_very_wide_rms_norm_falls_back_with_a_reason(kernel_backend):
+def test_a_very_wide_rms_norm_falls_back_with_a_reason(kernel_backend, monkeypatch):
+    monkeypatch.delenv("KITCHEN_STRICT", raising=False)
     x = volume(1, 2056, 1, 1, 2)
     with pytest.warns(ck.FallbackWarning, match="up to 2048"):
         assert_rounded_once(RMS(kernel_backend.place(x)).cpu(), rms_formula(x), x.dtype)
