@@ -38,7 +38,7 @@ def peak_bytes(call):
 @pytest.mark.parametrize(
     ("rows", "options"),
     [
-        *itertools.product([4096, 32768], [{}, {"tau": 1.4, "token_aug": 256}, {"topk_ratio": 0.1}]),
+        *itertools.product([4096, 32768], [{}, {"tau": 1.4}, {"topk_ratio": 0.1}]),
         (18200, {"tail": False}),
     ],
     ids=str,
@@ -53,6 +53,21 @@ def test_sol_attn_is_close_to_its_reference_and_repeats(rows, options, portable,
         )
     assert same_bits(out, again)
     assert cosine(out, reference(q, k, v, **options)) > 0.9995
+
+
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("rows", [4096, 32768])
+def test_token_aug_is_as_good_as_its_reference_and_repeats(rows, portable, gpu, monkeypatch):
+    """INT8 scores put a few keys on the other side of a bin's edge. That differs, but is no worse."""
+    monkeypatch.setattr(_launch, "portable", portable)
+    q, k, v = torch.randn(3, 1, rows, 2, 128).bfloat16().cuda()
+    with gpu.running():
+        out, again = (ck.sol_attn(q, k, v, 1.4, token_aug=256) for _ in range(2))
+    expected = reference(q, k, v, tau=1.4, token_aug=256)
+    exact = scaled_dot_product_attention(*heads_first(q, k, v)).transpose(1, 2)
+    assert same_bits(out, again)
+    assert cosine(out, expected) > 0.998
+    assert nrmse(out, exact) == pytest.approx(nrmse(expected, exact), rel=0.005)
 
 
 def test_more_than_64_pooled_blocks_in_key_order(gpu):

@@ -106,6 +106,9 @@ struct PrepareArgs {
   Statistics statistics;
   Summaries summaries;
   const float* given_steps;  // V's steps around a middle of 0, in place of the measured ones
+  // Pooled values are small beside V's step. So each head is packed twice, rounded a quarter of a step down
+  // and up, and the two copies' mean has half the error.
+  bool twice;
 };
 
 struct MeasureArgs {
@@ -124,7 +127,7 @@ struct PoolArgs {
   float* mean_queries;
   float* keys;
   float* values;
-  float* bias;  // [head][block, padded to 64]
+  float* bias;  // [head][copy][block, padded to 64]
 };
 
 // What the blocks outside the exact set amount to, for each query block.

@@ -171,7 +171,7 @@ KITCHEN_DEVICE void pack_queries(const PrepareArgs& args, const Place& place, Co
 template <int D>
 KITCHEN_DEVICE void pack_keys(const PrepareArgs& args, const Place& place, u32* maxima) {
   Row<D> row = place.load<D>(args, args.k);
-  const float* centre = args.statistics.centre + place.flat_head * D;
+  const float* centre = args.statistics.centre + (place.flat_head >> args.twice) * D;
   const Weighed weighed(args, place);
   for_each_beside(row, centre, [&](float& x, float c) KITCHEN_INLINE { x = weighed.own ? x - c : 0; });
   rotate(row);
@@ -183,9 +183,10 @@ template <int D>
 KITCHEN_DEVICE void pack_values(const PrepareArgs& args, const Place& place, u8* shared, float* scale) {
   const Row<D> row = place.load<D>(args, args.v);
   if (const int channel = thread_index(); channel < D) {
-    const float* measured = args.statistics.value_scale + place.flat_head * 2 * D + channel;
+    const float* measured = args.statistics.value_scale + (place.flat_head >> args.twice) * 2 * D + channel;
     const float* given = args.given_steps;
     scale[channel] = given ? 0 : measured[0];
+    if (args.twice) scale[channel] += measured[D] * (place.head ? 0.25f : -0.25f);
     scale[D + channel] =
         1 / (given ? fmax(given[place.flat_head * D + channel], 1e-8f) : fmax(measured[D], 1e-37f));
   }

@@ -232,7 +232,8 @@ class BlockWork {
     u64 exact[Tiles];
 #pragma unroll
     for (int i = 0; i < Tiles; ++i) {
-      const i64 at = query_block() * args.extra_tiles + numbers[i] - tiles();
+      const int each = args.extra_tiles / 2, extra = numbers[i] - tiles();
+      const i64 at = query_block() * each + (extra < each ? extra : extra - each);
       exact[i] = is_extra(numbers[i]) ? load<u64>(args.routes.bitmap + 2 * at) : 0;
     }
     adjust_scores<Tiles>(scores, [&](int i, int, u32 key, Four& four) KITCHEN_INLINE {

@@ -1,6 +1,8 @@
 // The launcher of Sol-Attn, from quantized tiles and their summaries on.
 #pragma once
 
+#include <utility>
+
 #include "attention_launch.h"
 
 namespace kitchen::attention {
@@ -54,11 +56,18 @@ inline void pool_blocks(const Queue& queue, const Problem& problem, const Worksp
 
   PrepareArgs pooled =
       derived_source(problem, workspace, problem.k.tiles(), kCentroids, kTailValues, kValueMeans);
-  args.extra_tiles = pooled.k_tiles = pooled.k_extent.tiles();
+  // To the packing kernel, each head is a batch item whose two heads are the copies.
+  Problem copies = problem;
+  copies.batch = pooled.batch = int(problem.k_heads());
+  copies.k.heads = pooled.k_extent.heads = 2;
+  for (View* view : {&pooled.k, &pooled.v}) view->batch_stride = std::exchange(view->head_stride, 0);
+  pooled.twice = true;
+  pooled.k_tiles = pooled.k_extent.tiles();
+  args.extra_tiles = 2 * pooled.k_tiles;
   args.extra = pooled.keys = workspace.tiles_in(kKeyMeans, problem.k_heads() * args.extra_tiles, problem.dim);
   pooled.keys.bias = nullptr;
   args.extra.bias = pool.bias;
-  pack(queue, problem, pooled);
+  pack(queue, copies, pooled);
 }
 
 // Finds each pair's tokens, and moves the rest of their blocks into the tail.

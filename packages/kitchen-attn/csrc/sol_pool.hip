@@ -41,7 +41,8 @@ KITCHEN_DEVICE void pool(const PoolArgs& args) {
     args.values[place.flat_tile * D + thread] = value_sum.result(thread, Sum());
   }
   if (thread == 0 || (place.tile == source.k_tiles - 1 && place.tile + thread < padded)) {
-    args.bias[place.flat_head * padded + place.tile + thread] = thread ? -kInfinity : entropy;
+    float* bias = args.bias + place.flat_head * 2 * padded + place.tile + thread;
+    bias[0] = bias[padded] = thread ? -kInfinity : entropy - 1;  // Each copy has half of the weight.
   }
 }
 

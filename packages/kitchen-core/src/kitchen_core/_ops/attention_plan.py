@@ -85,8 +85,8 @@ def sol_plan(sizes: Sizes, token_aug: int) -> Plan:
     padded = _ceil(k_blocks) * BLOCK
     each_head = {
         # With reordered rows the first two are used again, for tiles of pooled blocks and their biases.
-        "key_means": padded * dim * 4,
-        "tail_weights": padded * 4,
+        "key_means": padded * dim * 4 + padded // 2,
+        "tail_weights": padded * 8,
         "variance": dim * 4,
         "drift": dim * 4,
         "value_means": k_blocks * dim * 4,
