@@ -180,6 +180,7 @@ def test_what_the_kernel_declines_falls_back_with_a_reason(kernel_backend, monke
     for reason, arguments in [
         ("not fp32", make(8, 8, (1, 2, 2), (1, 1, 1), dtype=torch.float32)),
         ("at most 10 taps", make(8, 8, (1, 1, 11), (1, 1, 11), padding=1)),
+        ("a stride is", make(8, 8, (1, 2, 2), (1, 1, 1), stride=(1, 1, 2**31))),
     ]:
         with pytest.warns(ck.FallbackWarning, match=reason):
             result = ck.fp16_conv3d(**kernel_backend.place(arguments))

@@ -1,8 +1,9 @@
 """Argument checks. Every refusal names the op, the argument, what came and what is allowed."""
 
 import math
+import numbers
 from collections.abc import Collection, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,6 +16,17 @@ FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 def refuse(op: str, argument: str, came: object, allowed: str) -> NoReturn:
     raise ArgumentError(f"{op}: {argument} is {came}; it must be {allowed}")
+
+
+def plain(value: Any) -> Any:
+    """The value with Python's numbers in place of NumPy's, inside a tuple or list too."""
+    if value is None or isinstance(value, (int, float, Tensor)):
+        return value
+    if isinstance(value, (tuple, list)):
+        return tuple([plain(item) for item in value])
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    return float(value) if isinstance(value, numbers.Real) else value
 
 
 def either(choices: Collection[object]) -> str:

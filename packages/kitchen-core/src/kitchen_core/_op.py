@@ -142,6 +142,9 @@ class Op:
             return outputs
         if choice.kernel:
             choice.kernel.run(choice.gpu, outputs, *args)
+            if self.written:
+                # Autograd must learn of the write, in case another op saved the tensor for its backward pass.
+                torch.autograd.graph.increment_version([args[i] for i in self.written if args[i] is not None])
             return outputs
         if choice.fallback:
             _dispatch.report_fallback(self, args, choice.reason)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kitchen_core import _dispatch, _op, _platform, _selection, _trace
+from kitchen_core import _checks, _dispatch, _op, _platform, _selection, _trace
 
 _MOST_SCRIPTS = 1024
 # No kernel asks more of an address.
@@ -57,9 +57,10 @@ def _write_script(trace: _trace.Trace, args: Sequence[Any], result: Any) -> Scri
     returned = result if isinstance(result, tuple) else (result,)
     if not (len(slots) == len(tensors) and written.issuperset(map(id, returned))):
         return None
-    if not (
-        written <= handed <= slots.keys() and all(out.is_contiguous() and out.ndim for out in trace.outputs)
-    ):
+    if not written <= handed <= slots.keys():
+        return None
+    # An op with an empty output fills its others without a launch, though a later op's kernel may read them.
+    if not all(out.is_contiguous() and out.ndim and out.numel() for out in trace.outputs):
         return None
     launches = [
         _Launch(
@@ -95,11 +96,11 @@ def _signature(function: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, 
 
 def replayed(function: Callable[..., Any], *args: Any) -> Any:
     """`function(*args)`. It must do nothing but check its arguments and call ops that only return tensors."""
-    if torch.compiler.is_compiling() or _op.torch_is_watching() or _op.is_recording():
+    if torch.compiler.is_compiling():
         return function(*args)
-    key = _signature(function, args)
+    key = None if _op.torch_is_watching() or _op.is_recording() else _signature(function, args)
     if key is None:
-        return function(*args)
+        return function(*_checks.plain(args))
     script = _dispatch.scripts.get(key)
     if script:
         return script.run(args)

@@ -51,7 +51,7 @@ def convolve(
 
 
 def declines(gpu: Gpu, x: Tensor, weight: Tensor, *args: Any) -> str | None:
-    padding = args[3]
+    stride, padding = args[2:4]
     if x.dtype == torch.float32:
         return "the kernel takes fp16 and bf16, not fp32"
     batch, channels, depth, height, width = x.shape
@@ -60,6 +60,8 @@ def declines(gpu: Gpu, x: Tensor, weight: Tensor, *args: Any) -> str | None:
         return f"with padding, the kernel takes at most {gpu.launchers.MOST_PADDED_TAPS} taps along an axis"
     if (channels + RUN) * taps[0] * taps[1] * taps[2] >= 1 << 23:
         return "a filter has 2^23 elements or more"
+    if max(stride) >= 1 << 30:
+        return "a stride is 2^30 or more"
     padded = (
         (depth + padding[0] + padding[1])
         * (height + padding[2] + padding[3])

@@ -49,9 +49,9 @@ def _check(
         if weight is None:
             _checks.refuse(name, weight_name, None, f"a tensor of K = {width} elements for 'rms_norm'")
         _check_vector(name, weight_name, weight, x, width)
-        _checks.finite(name, eps_name, eps, at_least=0)
     elif weight is not None:
         _checks.refuse(name, weight_name, "given", f"None when input_act is {input_act!r}")
+    _checks.finite(name, eps_name, eps, at_least=0)
     if modulation_scale is not None:
         _check_vector(name, "modulation_scale", modulation_scale, x, width)
     argument = "convrot_groupsize" if name.startswith("int8_linear") else "group_size"

@@ -36,6 +36,7 @@ def seed_of(op: str, stochastic_rounding: int | None) -> int:
     """The seed as a 63-bit number, or 0 for rounding to nearest."""
     if stochastic_rounding is None:
         return 0
+    stochastic_rounding = _checks.plain(stochastic_rounding)
     if not isinstance(stochastic_rounding, int):
         _checks.refuse(op, "stochastic_rounding", repr(stochastic_rounding), "an integer seed or None")
     return (stochastic_rounding - 1) % (2**63 - 1) + 1 if stochastic_rounding > 0 else 0

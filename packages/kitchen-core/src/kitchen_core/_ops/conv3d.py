@@ -194,5 +194,6 @@ def fp16_conv3d(
     x is (N, C, D, H, W) and weight is (K, C, T, R, S). `padding` is with zeros: one amount, or one for each
     of D, H and W, where a pair is (before, after). `((2, 0), 1, 1)` makes a 3 x 3 x 3 kernel causal in time.
     """
+    stride, padding = _checks.plain(stride), _checks.plain(padding)
     strides = stride if isinstance(stride, (tuple, list)) else (stride,) * 3
     return CONV3D(x, weight, bias, residual, strides, _flat_padding(padding), out=out)

@@ -85,7 +85,7 @@ def quantize_int8_convrot_weight(
     seed = codes.seed_of("quantize_int8_convrot_weight", stochastic_rounding)
     # A seed seldom comes twice, so its call is not worth remembering.
     if seed:
-        return QUANTIZE_CONVROT(weight, group_size, seed)
+        return QUANTIZE_CONVROT(weight, _checks.plain(group_size), seed)
     return replayed(QUANTIZE_CONVROT, weight, group_size, 0)
 
 
@@ -97,7 +97,7 @@ def quantize_and_rotate_rowwise(
     The rotation is always the regular Hadamard matrix. `h` is that matrix or None; its values are not read.
     """
     name = "quantize_and_rotate_rowwise"
-    args = x, group_size, codes.seed_of(name, stochastic_rounding)
+    args = x, _checks.plain(group_size), codes.seed_of(name, stochastic_rounding)
     QUANTIZE_CONVROT.check(name, *args)
     if h is not None:
         _checks.tensor(name, "h", h, FLOATS, shape=(group_size, group_size))
@@ -106,6 +106,7 @@ def quantize_and_rotate_rowwise(
 
 def dequantize_int8_convrot_weight(q: Tensor, scale: Tensor, group_size: int) -> Tensor:
     """Undo `quantize_int8_convrot_weight`, in fp32. `scale` has one element, or one for each row."""
+    group_size = _checks.plain(group_size)
     DEQUANTIZE_CONVROT.check("dequantize_int8_convrot_weight", q, scale, group_size, 0)
     return DEQUANTIZE_CONVROT.prechecked(q, scale, group_size, 0)
 

@@ -144,6 +144,7 @@ def quantize_int8_tensorwise(
     elif isinstance(scale, Tensor):
         scale = scale if scale.is_complex() else scale.float()
     elif scale is not None:
+        scale = _checks.plain(scale)
         if not isinstance(scale, (int, float)) or not 1e-37 <= scale <= 1e37:
             allowed = "a number from 1e-37 to 1e37, a tensor, None or 'recalculate'"
             _checks.refuse(name, "scale", repr(scale), allowed)

@@ -113,7 +113,8 @@ def _linear(
 ) -> Tensor:
     if convrot and group_size == 1:
         _checks.refuse(name, "convrot_groupsize", 1, "a power of 4 of at least 4")
-    quantizer = (x, input_act, norm_weight, norm_eps, modulation_scale, group_size if convrot else 1)
+    eps = norm_eps if input_act == "rms_norm" else 0.0
+    quantizer = (x, input_act, norm_weight, eps, modulation_scale, group_size if convrot else 1)
     dtype = torch.bfloat16 if out_dtype is None else out_dtype
     layer = (weight, weight_scale, bias, dtype, residual, residual_scale, bool(weight_tiled))
     QUANTIZE_ACTIVATION.check(name, *quantizer)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kitchen_core import _checks
-from kitchen_core._checks import FLOATS, refuse
+from kitchen_core._checks import FLOATS, plain, refuse
 from kitchen_core._op import Op, Sample
 from kitchen_core._ops.chunks import chunks
 from kitchen_core._ops.volumes import VolumeOp, is_count, random_volume
@@ -224,7 +224,7 @@ RMS_NORM = VolumeOp(
 
 def group_norm_stats3d(x: Tensor, num_groups: int = 32, eps: float = 1e-6) -> Tensor:
     """(mean, 1 / sqrt(var + eps)) by frame and group of x (B, C, T, H, W), as fp32 (B * T, groups, 2)."""
-    return GROUP_NORM_STATS(x, num_groups, eps)
+    return GROUP_NORM_STATS(x, plain(num_groups), plain(eps))
 
 
 def group_norm_silu_pad3d(
@@ -244,6 +244,7 @@ def group_norm_silu_pad3d(
     `pad` is (left, right, top, bottom, front). W and H are mirrored, or filled with zeros if `zero_pad`; the
     frames in front are zeros. With `stats` from `group_norm_stats3d`, x may be a strip of the frames.
     """
+    num_groups, eps, pad = plain(num_groups), plain(eps), plain(pad)
     return GROUP_NORM(x, weight, bias, num_groups, stats, eps, pad, bool(silu), bool(zero_pad), out=out)
 
 
@@ -261,4 +262,4 @@ def rms_norm_silu_pad3d(
 
     Without a weight the norm is still taken. The other arguments are those of `group_norm_silu_pad3d`.
     """
-    return RMS_NORM(x, weight, bias, eps, pad, bool(silu), bool(zero_pad), out=out)
+    return RMS_NORM(x, weight, bias, plain(eps), plain(pad), bool(silu), bool(zero_pad), out=out)

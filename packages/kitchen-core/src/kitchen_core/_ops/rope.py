@@ -240,9 +240,9 @@ def _one(
 
 def rope_pair(name: str, *args: Any) -> tuple[Tensor, Tensor]:
     """The public function `name`, of two tensors. The name gives the pairing, and whether it is in place."""
-    return _pair(name, *args) if name.endswith("_") else replayed(_pair, name, *args)
+    return _pair(name, *_checks.plain(args)) if name.endswith("_") else replayed(_pair, name, *args)
 
 
 def rope_one(name: str, *args: Any) -> Tensor:
     """The same for one tensor."""
-    return _one(name, *args) if name.endswith("_") else replayed(_one, name, *args)
+    return _one(name, *_checks.plain(args)) if name.endswith("_") else replayed(_one, name, *args)
