@@ -63,6 +63,12 @@ def test_a_call_that_copies_is_not_replayed(kernel_backend):
     assert_right(kernel_backend, layer(kernel_backend, k=250))
 
 
+def test_scales_that_no_kernel_wrote_are_not_left_to_a_replay(kernel_backend):
+    learn(layer(kernel_backend, k=0))
+    assert not any(_dispatch.scripts.values())
+    assert_right(kernel_backend, layer(kernel_backend, k=0))
+
+
 def test_one_tensor_in_two_places_teaches_nothing(kernel_backend):
     arguments = layer(kernel_backend)
     learn(arguments | {"residual_scale": arguments["bias"]})
