@@ -87,7 +87,7 @@ class Op:
         self.overload = getattr(torch.ops.kitchen, self.name).default
         parameters = self.overload._schema.arguments
         self._tensors = [i for i, parameter in enumerate(parameters) if "Tensor" in str(parameter.type)]
-        self.written = [i for i in self._tensors if parameters[i].is_write]
+        self.written = [i for i in self._tensors if (alias := parameters[i].alias_info) and alias.is_write]
         _LIBRARY.impl(self.name, self._check_and_run, "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, self._fake, lib=_LIBRARY)
         if not self.written:
