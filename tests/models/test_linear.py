@@ -136,7 +136,7 @@ def test_awkward_inputs(to):
     with torch.autocast("cpu", torch.bfloat16):
         assert same_bits(layer(x), expected.bfloat16())
     for bad in (torch.randn(4, 128), x.to(torch.int8)):
-        with pytest.raises(ck.ArgumentError):
+        with pytest.raises(ck.ArgumentError, match="QuantizedLinear: input is"):
             layer(bad)
 
 

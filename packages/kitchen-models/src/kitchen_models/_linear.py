@@ -54,15 +54,15 @@ class QuantizedLinear(nn.Linear):
         weight, dtype = self.weight, self._result_dtype(input)
         # Some models cast the input to the dtype of the first floating-point parameter.
         x = input.to(dtype) if input.dtype in FLOAT8S else input
-        if weight.dtype == torch.int8 and not self.full_precision:
-            group = self.group_size
-            return ck.int8_linear(
-                x, weight, self.weight_scale, self.bias, dtype, bool(group), group or 256, input_act
-            )
         _checks.tensor(_NAME, "input", x, FLOATS)
         if x.shape[-1:] != (self.in_features,):
             _checks.refuse(
                 _NAME, "input", f"of shape {tuple(x.shape)}", f"of shape (..., {self.in_features})"
+            )
+        if weight.dtype == torch.int8 and not self.full_precision:
+            group = self.group_size
+            return ck.int8_linear(
+                x, weight, self.weight_scale, self.bias, dtype, bool(group), group or 256, input_act
             )
         if input_act:
             x = functional.gelu(x, approximate="tanh")
