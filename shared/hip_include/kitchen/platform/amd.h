@@ -106,7 +106,8 @@ KITCHEN_DEVICE float settled(float x) {
   return x;
 }
 
-// The kernel's `args`, read afresh. The compiler would load them all at the start, and run out of scalar registers.
+// The kernel's `args`, read afresh. The compiler would load them all at the start, and run out of scalar
+// registers.
 template <class Arguments>
 KITCHEN_DEVICE const Arguments& reread(const Arguments&) {
   auto address = __builtin_amdgcn_kernarg_segment_ptr();
