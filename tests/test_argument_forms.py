@@ -25,6 +25,10 @@ def volume():
     return half(1, 8, 1, 3, 3).contiguous(memory_format=torch.channels_last_3d)
 
 
+def chunked(chunk, freqs, weights, **numbers):
+    return ck.sol_attn_chunked([chunk], rope_freqs=freqs, qk_norm_weights=weights, **numbers)
+
+
 # (function, its tensors, its numbers). Every float here is exact in fp32.
 CALLS = [
     (ck.quantize_int8_rowwise, lambda: [half(3, 64)], {"stochastic_rounding": 3}),
@@ -40,6 +44,14 @@ CALLS = [
     (ck.group_norm_silu_pad3d, lambda: [volume(), half(8)], {"num_groups": 2, "eps": 0.25, "pad": [1] * 5}),
     (ck.rms_norm_silu_pad3d, lambda: [volume()], {"eps": 0.25, "pad": (1,) * 5}),
     (ck.fp16_conv3d, lambda: [volume(), half(8, 8, 1, 3, 3)], {"stride": 2, "padding": ((2, 0), 1, 1)}),
+    (ck.int8_attention, lambda: half(3, 1, 1, 5, 64), {"scale": 0.25}),
+    (
+        ck.sol_attn,
+        lambda: half(3, 1, 70, 1, 64),
+        {"tau": 0.5, "sink_blocks": [0, 1], "topk_ratio": 0.5, "token_aug": 64, "q_offset": 0},
+    ),
+    (ck.sol_attn, lambda: half(3, 1, 70, 1, 64), {"key_order_from": 64}),
+    (chunked, lambda: [half(5, 192), half(5, 32, 2, 2), half(2, 64)], {"t": 5, "h": 1, "rope_eps": 0.25}),
 ]
 
 
@@ -59,6 +71,11 @@ def test_numpy_numbers_act_as_pythons(backend, function, tensors, numbers):
     )
     for a, b in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         assert same_bits(a, b)
+
+
+def test_the_plan_takes_numpy_numbers():
+    sizes = (1, 100000, 56, 256, 100000, 128)
+    assert ck.sol_attn_plan(*np.array(sizes, dtype=np.int32)) == ck.sol_attn_plan(*sizes)
 
 
 def test_an_epsilon_without_a_norm(backend):

@@ -23,7 +23,8 @@ def plain(value: Any) -> Any:
     if value is None or isinstance(value, (int, float, Tensor)):
         return value
     if isinstance(value, (tuple, list)):
-        return tuple([plain(item) for item in value])
+        items = [plain(item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
     if isinstance(value, numbers.Integral):
         return int(value)
     return float(value) if isinstance(value, numbers.Real) else value

@@ -128,6 +128,9 @@ def sol_attn_plan(
     `total` is its size in bytes. The other entries are the sizes of its parts: `quantized` (Q, K and V),
     `routing` (the only one that grows with the square of the length), `tokens` and `summaries`.
     """
+    batch, seq_len, num_heads, key_len, head_dim = _checks.plain(
+        (batch, seq_len, num_heads, key_len, head_dim)
+    )
     keys = seq_len if key_len == -1 else key_len
     for name, value, least, most in [
         ("batch", batch, 1, 2**31 - 1),

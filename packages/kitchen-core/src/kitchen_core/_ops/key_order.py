@@ -24,6 +24,7 @@ def sol_key_order(q: Tensor, k: Tensor, start: int = 0) -> Tensor:
     _checks.tensor("sol_key_order", "q", q, _checks.FLOATS, ndim=4)
     _checks.tensor("sol_key_order", "k", k, [q.dtype], shape=q.shape, device=q.device)
     batch, rows, heads, channels = q.shape
+    start = _checks.plain(start)
     check_start("sol_key_order", "start", start, rows)
     order = torch.arange(rows, dtype=torch.int32, device=q.device).repeat(batch, heads, 1)
     if rows - start <= BLOCK:

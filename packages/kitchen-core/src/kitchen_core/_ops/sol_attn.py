@@ -30,7 +30,7 @@ def sink_ranges(op: str, sink_blocks: Sequence[int] | None, sink_q: Sequence[int
         if value is None:
             ranges += (0, 0)
         elif (
-            isinstance(value, (list, tuple))
+            isinstance(value := _checks.plain(value), (list, tuple))
             and len(value) == 2
             and all(isinstance(end, _INTEGERS) for end in value)
             and 0 <= value[0] <= value[1]
@@ -42,7 +42,7 @@ def sink_ranges(op: str, sink_blocks: Sequence[int] | None, sink_q: Sequence[int
 
 
 def default_scale(scale: float | None, channels: int) -> float:
-    return max(1, channels) ** -0.5 if scale is None else scale
+    return max(1, channels) ** -0.5 if scale is None else _checks.plain(scale)
 
 
 def check_options(
@@ -170,6 +170,9 @@ def sol_attn(
         elif key_bias.ndim == 4 and key_bias.shape[1:3] == (1, 1):
             key_bias = key_bias[:, 0, 0]
     scale, sinks = default_scale(scale, q.shape[3]), sink_ranges("sol_attn", sink_blocks, sink_q)
+    tau, topk_ratio, token_aug, q_offset, key_order_from = _checks.plain(
+        (tau, topk_ratio, token_aug, q_offset, key_order_from)
+    )
     options = (
         tau,
         scale,

@@ -230,6 +230,9 @@ def sol_attn_chunked(
     q_weight, k_weight = qk_norm_weights
     _checks.tensor(_OP, "qk_norm_weights[0]", q_weight, _checks.FLOATS, ndim=1)
     scale, sinks = default_scale(scale, q_weight.shape[0]), sink_ranges(_OP, sink_blocks, sink_q)
+    t, h, tau, topk_ratio, rope_eps, token_aug, key_order_from = _checks.plain(
+        (t, h, tau, topk_ratio, rope_eps, token_aug, key_order_from)
+    )
     options = (tau, scale, sinks, None, topk_ratio, bool(tail), block_len, coarse_gate, token_aug, 0)
     rest = (t, h, q_weight, k_weight, kmean, vscale, rope_eps, bool(rope_split_half), order, key_order_from)
 
