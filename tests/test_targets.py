@@ -47,3 +47,6 @@ def test_selftest_reaches_every_family(target, request, monkeypatch, capsys):
         gpus = [plugin.gpu(machine.devices()[0]) for plugin in _discovery.plugins.values()]
     assert launched == {kernel.op for gpu in gpus for kernel in gpu.kernels}
     assert {launch.target for launch in machine.launches} == {target}
+    if "kitchen-gemm" in _discovery.plugins:
+        tiles = {"gemv_i8", *(f"gemm_i8_{tile}" for tile in range(4))}
+        assert tiles <= {launch.kernel for launch in machine.launches}

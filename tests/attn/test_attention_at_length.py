@@ -66,7 +66,7 @@ def test_token_aug_is_as_good_as_its_reference_and_repeats(rows, portable, gpu, 
     expected = reference(q, k, v, tau=1.4, token_aug=256)
     exact = scaled_dot_product_attention(*heads_first(q, k, v)).transpose(1, 2)
     assert same_bits(out, again)
-    assert cosine(out, expected) > 0.998
+    assert cosine(out, expected) > (0.9993 if rows == 4096 else 0.9995)
     assert nrmse(out, exact) == pytest.approx(nrmse(expected, exact), rel=0.005)
 
 

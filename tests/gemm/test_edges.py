@@ -119,6 +119,13 @@ def test_empty_linears(op, m, k, n, backend):
     assert same_bits(backend.run(getattr(ck, op), x, *weights, bias), bias.expand(m, n))
 
 
+def test_a_lazily_negated_view(backend):
+    with backend.running():
+        x, weight = backend.place((torch.ones(1, 32), torch.ones(1, 32, dtype=torch.int8)))
+        out = ck.int8_linear(x, weight, torch.tensor(1 + 2j, device=backend.device).conj().imag)
+    assert out.item() == -64
+
+
 def test_expanded_operands(backend):
     a, b = codes(1, 48).expand(5, 48), codes(48, 1).expand(48, 7)
     assert torch.equal(backend.run(ck.mm_int8, a, b).long(), a.long() @ b.long())

@@ -56,7 +56,8 @@ def main() -> int:
                 )
                 breaches += [f"{name} on {target}: {breach}" for breach in budget.breaches(busiest)]
     if options.model:
-        print(tables.markdown(budgeted))
+        with_matrix_loop = {key: r for key, r in budgeted.items() if r.loop and r.loop.counts.matrix}
+        print(tables.markdown(with_matrix_loop))
     for breach in breaches:
         print(f"over budget: {breach}", file=sys.stderr)
     return bool(breaches)

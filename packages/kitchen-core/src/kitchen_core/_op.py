@@ -12,7 +12,7 @@ from torch import Tensor
 from kitchen_core import _dispatch, _first_use, _selection, _trace
 
 _LIBRARY = torch.library.Library("kitchen", "DEF")
-PLAIN_TENSORS = (Tensor, torch.nn.Parameter, type(None))
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 ops: dict[str, "Op"] = {}
 
@@ -50,6 +50,11 @@ def recording(*, dry: bool = False) -> Iterator[list[Call]]:
         yield calls
     finally:
         _recorder.calls, _recorder.dry = previous
+
+
+def is_plain(value: Any, grad_enabled: bool) -> bool:
+    """Whether this is a tensor whose memory tells all: no subclass, no gradient, no pending negation."""
+    return type(value) in _PLAIN_TYPES and not ((grad_enabled and value.requires_grad) or value.is_neg())
 
 
 def is_recording() -> bool:
@@ -114,7 +119,7 @@ class Op:
         grad = torch.is_grad_enabled()
         for index in self._tensors:
             value = args[index]
-            if type(value) not in PLAIN_TENSORS or (grad and value is not None and value.requires_grad):
+            if value is not None and not is_plain(value, grad):
                 return True
         return args[0].is_meta or torch_is_watching()
 

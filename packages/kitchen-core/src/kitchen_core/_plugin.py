@@ -54,6 +54,9 @@ class Kernel:
     isas: Collection[str] = ISAS
     # Whenever `run` hands its launchers only the tensors that it was given, it does nothing but launch.
     replayable: bool = False
+    # `run` takes tile=i, for i below the launchers' PORTABLE_TILES. Samples are too small to choose the large
+    # tiles that models use, so a check forces each one.
+    tiled: bool = False
 
 
 @dataclass(frozen=True, eq=False)

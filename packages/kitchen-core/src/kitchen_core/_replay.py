@@ -84,7 +84,7 @@ def _signature(function: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, 
         kind = type(value)
         if kind in _SCALARS:
             key += kind, value  # 256.0 equals 256, but fails a check that 256 passes.
-        elif kind in _op.PLAIN_TENSORS and not (grad and value.requires_grad):
+        elif _op.is_plain(value, grad):
             device = _platform.current.device_of(value)
             if device is None:
                 return None

@@ -1,8 +1,9 @@
 """Checks kernels against their references, on the ops' samples."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -37,24 +38,28 @@ class Finding(NamedTuple):
 
 
 def check(op: "Op", kernel: Kernel, gpu: Gpu) -> list[Finding]:
-    """One finding for each sample that the kernel takes. The reference runs on the CPU."""
+    """One finding for each sample that the kernel takes, and for each tile. The reference runs on the CPU."""
     findings = []
     device = _platform.current.torch_device(gpu.device)
     with _default_dtype_fp32():
         for sample in op.samples(torch.Generator().manual_seed(0)):
             args = _copies(sample.args, device)
             if not (kernel.declines and kernel.declines(gpu, *args)):
-                findings.append(_compare(op, kernel, gpu, sample, args))
+                findings.append(_compare(op, kernel.run, gpu, sample, args))
+                for tile in range(gpu.launchers.PORTABLE_TILES if kernel.tiled else 0):
+                    forced = sample._replace(label=f"{sample.label}, tile {tile}")
+                    run = partial(kernel.run, tile=tile)
+                    findings.append(_compare(op, run, gpu, forced, _copies(sample.args, device)))
     return findings
 
 
-def _compare(op: "Op", kernel: Kernel, gpu: Gpu, sample: "Sample", args: Sequence[Any]) -> Finding:
+def _compare(op: "Op", run: Callable[..., None], gpu: Gpu, sample: "Sample", args: Sequence[Any]) -> Finding:
     cpu_args = _copies(sample.args, torch.device("cpu"))
     expected = _poisoned_outputs(op, cpu_args)
     op.run_reference(expected, cpu_args)
     outputs = _poisoned_outputs(op, args)
     try:
-        kernel.run(gpu, outputs, *args)
+        run(gpu, outputs, *args)
         results = [result.cpu() for result in op.results(outputs, args)]
     except torch.OutOfMemoryError:  # That says nothing about the kernel.
         raise

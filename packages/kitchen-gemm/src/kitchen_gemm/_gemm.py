@@ -50,6 +50,7 @@ def gemm(
     residual: Tensor | None = None,
     residual_scale: Tensor | None = None,
     right_tiled: bool = False,
+    tile: int | None = None,
 ) -> None:
     """out = residual + (left right^T * scales + bias) * residual_scale. `right` is (N, K)."""
     n, k = right.shape
@@ -73,5 +74,5 @@ def gemm(
         *_term(bias),
         None if residual is None else residual.contiguous(),
         *_term(residual_scale),
-        forced_tile,
+        forced_tile if tile is None else tile,
     )

@@ -20,8 +20,9 @@ def _int8_gemm(
     residual: Tensor | None,
     residual_scale: Tensor | None,
     weight_tiled: bool,
+    tile: int | None = None,
 ) -> None:
-    gemm(gpu, out, q, weight, (scale, weight_scale), bias, residual, residual_scale, weight_tiled)
+    gemm(gpu, out, q, weight, (scale, weight_scale), bias, residual, residual_scale, weight_tiled, tile)
 
 
 def _mm_int8(gpu: Gpu, out: Tensor, a: Tensor, b: Tensor) -> None:
@@ -36,12 +37,13 @@ def _scaled_mm_fp8(
     scale_a: Tensor,
     scale_b: Tensor,
     bias: Tensor | None,
-    _: object,
+    _out_dtype: torch.dtype,
+    tile: int | None = None,
 ) -> None:
     if torch.float8_e5m2 in (a.dtype, b.dtype):
         # Rare enough to have no kernel of its own. fp16 holds both formats exactly.
         a, b = a.half(), b.half()
-    gemm(gpu, out, a, b.T, (scale_a, scale_b), bias)
+    gemm(gpu, out, a, b.T, (scale_a, scale_b), bias, tile=tile)
 
 
 def _fp16_linear(
@@ -52,8 +54,9 @@ def _fp16_linear(
     bias: Tensor | None,
     residual: Tensor | None,
     scale: Tensor | None,
+    tile: int | None = None,
 ) -> None:
-    gemm(gpu, out, x, weight, None, bias, residual, scale)
+    gemm(gpu, out, x, weight, None, bias, residual, scale, tile=tile)
 
 
 def _too_deep(_gpu: Gpu, left: Tensor, *_: object) -> str | None:
@@ -75,9 +78,9 @@ def _torch_linear_is_faster(
 PLUGIN = Plugin(
     "kitchen_gemm",
     [
-        Kernel("int8_gemm", "INT8 GEMM", _int8_gemm, replayable=True),
+        Kernel("int8_gemm", "INT8 GEMM", _int8_gemm, replayable=True, tiled=True),
         Kernel("mm_int8", "INT8 GEMM", _mm_int8),
-        Kernel("scaled_mm_fp8", "FP8 GEMM", _scaled_mm_fp8, _too_deep, isas=MATRIX_ISAS),
+        Kernel("scaled_mm_fp8", "FP8 GEMM", _scaled_mm_fp8, _too_deep, isas=MATRIX_ISAS, tiled=True),
         Kernel(
             "fp16_linear",
             "16-bit GEMM",
@@ -85,6 +88,7 @@ PLUGIN = Plugin(
             _fp16_linear_declines,
             _torch_linear_is_faster,
             MATRIX_ISAS,
+            tiled=True,
         ),
     ],
 )

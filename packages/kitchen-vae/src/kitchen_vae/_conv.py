@@ -33,6 +33,7 @@ def convolve(
     residual: Tensor | None,
     stride: Sequence[int],
     padding: Sequence[int],
+    tile: int | None = None,
 ) -> None:
     if x.numel() == 0:  # All sums are zero: one pixel of zeros, under one tap, gives the same.
         x, weight = (
@@ -46,7 +47,8 @@ def convolve(
         weight = packed_copy(weight)
     gpu.launch(
         "convolve", strided(x), x.shape, DTYPE_CODES[x.dtype], weight, weight.shape, typed(bias),
-        strided(residual), (out, out.stride()), out.shape, stride, padding, forced_tile,
+        strided(residual), (out, out.stride()), out.shape, stride, padding,
+        forced_tile if tile is None else tile,
     )  # fmt: skip
 
 

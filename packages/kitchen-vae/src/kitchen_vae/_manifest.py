@@ -10,7 +10,7 @@ from kitchen_vae._tensors import into_out
 
 def _with_out(kernel: Kernel) -> Iterator[Kernel]:
     yield kernel
-    yield replace(kernel, op=f"{kernel.op}_out", run=into_out(kernel.run))
+    yield replace(kernel, op=f"{kernel.op}_out", run=into_out(kernel.run), tiled=False)
 
 
 PLUGIN = Plugin(
@@ -18,7 +18,13 @@ PLUGIN = Plugin(
     [
         *_with_out(
             Kernel(
-                "fp16_conv3d", "conv3d", _conv.convolve, _conv.declines, _conv.torch_is_faster, MATRIX_ISAS
+                "fp16_conv3d",
+                "conv3d",
+                _conv.convolve,
+                _conv.declines,
+                _conv.torch_is_faster,
+                MATRIX_ISAS,
+                tiled=True,
             )
         ),
         Kernel("group_norm_stats3d", "norm3d", _norm.stats, _norm.stats_declines),

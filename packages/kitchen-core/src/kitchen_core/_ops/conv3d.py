@@ -83,6 +83,10 @@ def _with_cudnn(
     rest = [padding[i] - both[i // 2] for i in (4, 5, 2, 3, 0, 1)]
     x = (functional.pad(x, rest) if any(rest) else x).contiguous(memory_format=torch.channels_last_3d)
     weight = weight.contiguous(memory_format=torch.channels_last_3d)
+    # cuDNN's strides are 32-bit. Any step past the padded input gives the same single output.
+    stride = [
+        min(step, extent + 2 * pad) for step, extent, pad in zip(stride, x.shape[2:], both, strict=True)
+    ]
     # A tensor that is also contiguous leaves cuDNN's choice of layout open.
     direct = out.is_contiguous(memory_format=torch.channels_last_3d) and not x.is_contiguous()
     if direct and out.data_ptr() % 16 == 0 and not (residual is not None and same_view(out, residual)):

@@ -81,6 +81,9 @@ def _samples(generator: torch.Generator) -> Iterator[Sample]:
     scale = torch.rand(37, 1, generator=generator) / 127
     weight_scale, bias = torch.rand(2, 40, generator=generator)
     yield Sample("bias", (q, scale, weight, weight_scale, bias, torch.bfloat16, None, None, False), 1e-3)
+    yield Sample(
+        "one row", (q[:1], scale[:1], weight, weight_scale, None, torch.float32, None, None, False), 1e-6
+    )
 
 
 INT8_GEMM = Op(
