@@ -138,17 +138,24 @@ def lint(session: nox.Session) -> None:
         for path in (ROOT / folder).rglob("*")
         if path.suffix in (".h", ".hip", ".cpp")
     ]
+    # As modules: a tool that came with the borrowed torch has no script in this environment.
     commands = {
-        "ruff check": ["ruff", "check"],
-        "ruff format": ["ruff", "format", "--check"],
-        "mypy": ["mypy"],
-        "clang-format": ["clang-format", "--dry-run", "--Werror", *native],
+        "ruff check": ["-m", "ruff", "check"],
+        "ruff format": ["-m", "ruff", "format", "--check"],
+        "mypy": ["-m", "mypy"],
+        "clang-format": [
+            "-c",
+            "import clang_format; clang_format.clang_format()",
+            "--dry-run",
+            "--Werror",
+            *native,
+        ],
     }
     failed = []
-    for name, (program, *args) in commands.items():
+    for name, args in commands.items():
         session.log(name)
         try:
-            session.run(env.programs / program, *args, external=True, log=False)
+            session.run(env.python, *args, external=True, log=False)
         except CommandFailed:
             failed.append(name)
     if failed:
