@@ -36,7 +36,9 @@ def test_a_tensor_that_was_not_handed_over_is_outside(probes):
     st.permutations(range(3)),
 )
 def test_a_view_is_exactly_its_elements(slices, order):
-    view = words(120).view(4, 5, 6)[tuple(slice(start, None, step) for start, step in slices)].permute(order)
+    # The storage outlasts the probes: what follows it on the heap may be the kernel's own arguments.
+    whole = words(128)[:120].view(4, 5, 6)
+    view = whole[tuple(slice(start, None, step) for start, step in slices)].permute(order)
     first, out, reached = int(view.min()), words(2), set()
     with simulate("gfx1201") as machine:
         module = Module(machine, code_object("probes", "gfx1201"))
