@@ -1,10 +1,10 @@
 """The matrix products, against float64."""
 
 import torch
-from torch.nn import functional
 
 import kitchen_core as ck
 from cases import Case
+from cases.quant_formulas import activated
 from measures import ROUNDING, nrmse
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -12,15 +12,6 @@ E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 def codes(*shape):
     return torch.randint(-127, 128, shape, dtype=torch.int8)
-
-
-def hadamard(size):
-    """The regular Hadamard matrix, as a Kronecker power."""
-    base = (1 - 2 * torch.eye(4, dtype=torch.float64).flip(1)) / 2
-    matrix = torch.ones(1, 1, dtype=torch.float64)
-    while len(matrix) < size:
-        matrix = torch.kron(matrix, base)
-    return matrix
 
 
 def tile(weight):
@@ -81,20 +72,6 @@ def exact_int8_linear(rows, k, n, out_dtype, scales, bias=None, residual=None, t
     return Case(ck.int8_linear, label, arguments, verify, **options)
 
 
-def activate(x, input_act=None, weight=None, eps=0.0):
-    left, right = x.tensor_split(2, -1)
-    match input_act:
-        case "gelu_tanh":
-            return functional.gelu(x, approximate="tanh")
-        case "swiglu":
-            return functional.silu(left) * right
-        case "situ":
-            return 25 * torch.tanh(left / 25) * 4 * torch.tanh(right / 4) * torch.sigmoid(right)
-        case "rms_norm":
-            return functional.rms_norm(x, x.shape[-1:], weight.double(), eps)
-    return x
-
-
 def rotated_linear(function, group, input_act=None, **options):
     k, n = 512, 40
 
@@ -119,9 +96,8 @@ def rotated_linear(function, group, input_act=None, **options):
         return arguments
 
     def verify(result, x, weight, weight_scale, bias, modulation_scale=None, **rest):
-        z = activate(x.double(), input_act, rest.get("input_act_weight", rest.get("norm_weight")), 1e-6)
-        z = z if modulation_scale is None else z * (1 + modulation_scale.double())
-        z = (z.unflatten(-1, (-1, group)) @ hadamard(group)).flatten(-2)
+        norm_weight = rest.get("input_act_weight", rest.get("norm_weight"))
+        z = activated(x, input_act, norm_weight, 1e-6, modulation_scale, group)
         scale = z.abs().amax(-1, keepdim=True) / 127
         expected = (z / scale).round() * scale @ (weight * weight_scale.double()).T + bias
         # A value on the boundary of two codes may go either way. Not quantizing at all would be off by 1e-2.

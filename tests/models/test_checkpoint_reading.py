@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
+from cases.quant_formulas import rotated
 from kitchen_models import Checkpoint, CheckpointError, QuantizedWeight
 from measures import nrmse
 
@@ -26,15 +27,9 @@ ROWS = torch.randint(1, 128, (256, 1), generator=_generator) / 1024
 SCALAR = torch.tensor(3 / 64)
 
 
-def hadamard(size):
-    index = torch.arange(size)
-    digits = torch.stack([index >> shift & 3 for shift in range(0, size.bit_length() - 1, 2)])
-    return (-1.0) ** (digits[:, :, None] + digits[:, None, :] == 3).sum(0).double() / size**0.5
-
-
 def decoded(codes, scale, group=None):
     values = codes.double() * scale.double()
-    return (values.unflatten(1, (-1, group)) @ hadamard(group)).flatten(1) if group else values
+    return rotated(values, group) if group else values
 
 
 def encoded(descriptor):
