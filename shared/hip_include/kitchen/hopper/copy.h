@@ -68,9 +68,6 @@ struct Cursor {
 
 KITCHEN_DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// After ordinary stores to shared memory that wgmma or the copy engine will read.
-KITCHEN_DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 KITCHEN_DEVICE void cluster_barrier() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }

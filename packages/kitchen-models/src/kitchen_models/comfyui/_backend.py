@@ -164,7 +164,3 @@ def _intercept_chunked(undo: ExitStack, peer: Any) -> None:
         return (ck.sol_attn_chunked if ours else theirs)(*args, **kwargs)
 
     replace(undo, peer, "sol_attn_chunked", either)
-
-
-def has_fp8_hook(peer: Any) -> bool:
-    return hasattr(peer.tensor.fp8, "_fp8_scaled_mm")
