@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from backends import Backend
-from kitchen_core import _discovery, _dispatch, _selection
+from kitchen_core._engine import dispatch, replay, selection, warning
+from kitchen_core._machine import discovery
 
 hypothesis.settings.register_profile(
     "kitchen",
@@ -113,13 +114,14 @@ def _seed(request):
 @pytest.fixture(autouse=True)
 def _restore_registry(monkeypatch):
     for module, names in [
-        (_selection, ["priority", "disabled"]),
-        (_selection.override, ["backend"]),
+        (selection, ["priority", "disabled"]),
+        (selection.override, ["backend"]),
     ]:
         for name in names:
             monkeypatch.setattr(module, name, getattr(module, name))
     for name in ["plugins", "skipped", "kernels"]:
-        monkeypatch.setattr(_discovery, name, dict(getattr(_discovery, name)))
-    monkeypatch.setattr(_dispatch, "_kernel_choices", {})
-    monkeypatch.setattr(_dispatch, "scripts", {})
-    monkeypatch.setattr(_dispatch, "_warned", set())
+        monkeypatch.setattr(discovery, name, dict(getattr(discovery, name)))
+    monkeypatch.setattr(dispatch, "_kernel_choices", {})
+    monkeypatch.setattr(dispatch, "failures", frozenset())
+    monkeypatch.setattr(replay, "_scripts", {})
+    monkeypatch.setattr(warning, "_said", set())

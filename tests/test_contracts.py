@@ -6,8 +6,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import cases
 from backends import Backend
-from kitchen_core._checks import FLOAT8S
-from kitchen_core._op import ops, recording
+from kitchen_core._base.dtypes import FLOAT8S
+from kitchen_core._engine.calling import recording
+from kitchen_core._engine.declaration import declared
 from measures import same_bits
 
 contract_cases = pytest.mark.parametrize("case", cases.parameters(lambda case: case.contract))
@@ -34,7 +35,7 @@ def test_every_op_has_a_contract_case():
         for _, case in cases.table():
             if case.contract:
                 case.function(**case.arguments())
-    assert {call.op.name for call in calls} == set(ops)
+    assert {call.op.name for call in calls} == set(declared)
 
 
 @contract_cases

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from kitchen_core import _cli, _discovery, _verify
+from kitchen_core import _cli
+from kitchen_core._engine import verification
+from kitchen_core._machine import discovery
 
 _FAMILIES = json.loads((Path(__file__).parents[1] / "shared" / "cmake" / "targets.json").read_text())
 # The target that code is built for, and the card that runs it.
@@ -30,23 +32,23 @@ def test_selftest_reaches_every_family(target, request, monkeypatch, capsys):
         pytest.skip("no target is being simulated")
     import simulator
 
-    for wheel, plugin in list(_discovery.plugins.items()):
-        _discovery.plugins[wheel] = built_only_for(target, plugin)
+    for wheel, plugin in list(discovery.plugins.items()):
+        discovery.plugins[wheel] = built_only_for(target, plugin)
     launched = set()
 
-    def check(op, kernel, gpu, real_check=_verify.check):
+    def check(op, kernel, gpu, real_check=verification.check):
         before = len(machine.launches)
         findings = real_check(op, kernel, gpu)
         if findings and len(machine.launches) > before:
             launched.add(kernel.op)
         return findings
 
-    monkeypatch.setattr(_verify, "check", check)
+    monkeypatch.setattr(verification, "check", check)
     with simulator.simulate(CARDS[target]) as machine:
         assert _cli.main(["selftest"]) == 0, capsys.readouterr().out
-        gpus = [plugin.gpu(machine.devices()[0]) for plugin in _discovery.plugins.values()]
+        gpus = [plugin.gpu(machine.devices()[0]) for plugin in discovery.plugins.values()]
     assert launched == {kernel.op for gpu in gpus for kernel in gpu.kernels}
     assert {launch.target for launch in machine.launches} == {target}
-    if "kitchen-gemm" in _discovery.plugins:
+    if "kitchen-gemm" in discovery.plugins:
         tiles = {"gemv_i8", *(f"gemm_i8_{tile}" for tile in range(4))}
         assert tiles <= {launch.kernel for launch in machine.launches}

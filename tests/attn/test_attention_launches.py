@@ -12,7 +12,7 @@ from cases.attn_dense import CASES as DENSE_CASES
 from cases.attn_dense import TOLERANCE, in_two_steps
 from cases.attn_sol import CASES as SOL_CASES
 from kitchen_attn import _launch, _launchers
-from kitchen_core._plugin import ISAS
+from kitchen_core._machine.plugin import ISAS
 from measures import nrmse, same_bits
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import kitchen_core as ck
 from backends import to_cpu
 from cases.attn_rope import NAMES, assert_rounded_once, formula, operand_names
-from kitchen_core._ops.overlap import check_writable
+from kitchen_core._ops.common.overlap import check_writable
 from measures import nrmse, same_bits, stepped
 
 

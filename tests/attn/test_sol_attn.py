@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import kitchen_core as ck
 from cases import attn_oracle as oracle
 from cases.attn_sol import SOL_CASES, TOLERANCE, chunked_arguments, expected, verify_chunked
-from kitchen_core._ops import chunks
+from kitchen_core._ops.common import chunks
 from measures import nrmse, same_bits
 
 

@@ -2,21 +2,21 @@ import pytest
 import torch
 
 from core.fakes import FakeMachine, FakeWheel
-from kitchen_core import _discovery, _platform
+from kitchen_core._machine import discovery, platform
 
 
 @pytest.fixture
 def no_wheels(monkeypatch):
     for name in ["plugins", "skipped", "kernels"]:
-        monkeypatch.setattr(_discovery, name, {})
+        monkeypatch.setattr(discovery, name, {})
     monkeypatch.delenv("KITCHEN_STRICT", raising=False)
 
 
 @pytest.fixture
 def machine_of(monkeypatch, no_wheels):
     def install(*targets, **options):
-        monkeypatch.setattr(_platform, "current", FakeMachine(*targets, **options))
-        return _platform.current
+        monkeypatch.setattr(platform, "current", FakeMachine(*targets, **options))
+        return platform.current
 
     return install
 

@@ -6,19 +6,20 @@ from types import SimpleNamespace
 
 import torch
 
-from kitchen_core import _discovery, _platform
-from kitchen_core._op import ops
-from kitchen_core._plugin import Kernel, Plugin
+from kitchen_core._engine.declaration import declared
+from kitchen_core._machine import discovery, platform
+from kitchen_core._machine.plugin import Kernel, Plugin
+from kitchen_core._sdk import INTERFACE
 
 _ISAS = {"gfx1030": "gfx10.3", "gfx1100": "gfx11", "gfx1103": "gfx11", "gfx1201": "gfx12", "sm_90": "nvidia"}
 
 
-class FakeMachine(_platform.Platform):
+class FakeMachine(platform.Platform):
     """Every CPU tensor counts as being on device number `current`."""
 
     def __init__(self, *targets, wave_size=32):
         self.cards = [
-            _platform.Device(
+            platform.Device(
                 "cuda" if target.startswith("sm_") else "hip", index, "Fake", target, 32, 2**34, wave_size
             )
             for index, target in enumerate(targets)
@@ -55,20 +56,20 @@ class FakeWheel:
     def kernel(self, op, family="fake", **fields):
         def run(gpu, outputs, *args):
             self.calls.append((op, gpu.device.index))
-            ops[op].run_reference(outputs, args)
+            declared[op].run_reference(outputs, args)
             if self.fault:
                 self.fault(outputs)
 
-        return Kernel(op, family, run, **fields)
+        return Kernel(op=op, family=family, run=run, **fields)
 
     def install(self, *kernels, built=("gfx1030", "gfx1100", "gfx1201", "sm_90")):
-        plugin = Plugin("kitchen_quant", kernels)
+        plugin = Plugin(package="kitchen_quant", interface=INTERFACE, kernels=kernels)
         vars(plugin)["code_folder"] = Path("nowhere")
         vars(plugin)["index"] = {
             "wave_size": 32,
             "built": {target: {"isa": _ISAS[target], "runs_on": [target]} for target in built},
             "buildable": {target: target for target in _ISAS},
         }
-        _discovery.plugins["kitchen-quant"] = plugin
-        _discovery.kernels.update({kernel.op: (plugin, kernel) for kernel in kernels})
+        discovery.plugins["kitchen-quant"] = plugin
+        discovery.kernels.update({kernel.op: (plugin, kernel) for kernel in kernels})
         return self

@@ -7,16 +7,18 @@ import pytest
 import torch
 
 import kitchen_core
-from kitchen_core import _bench, _cli, _platform
-from kitchen_core._bench import Case
-from kitchen_core._bench.card import Lap
-from kitchen_core._bench.runner import run_on
-from kitchen_core._dispatch import Choice
-from kitchen_core._op import Call, _recorder
+from kitchen_core import _cli
+from kitchen_core._cli import benchmark
+from kitchen_core._cli.benchmark import Case
+from kitchen_core._cli.benchmark.card import Lap
+from kitchen_core._cli.benchmark.runner import run_on
+from kitchen_core._engine.calling import Call, _recorder
+from kitchen_core._engine.dispatch import Choice
+from kitchen_core._machine import platform
 
 
 class ScriptedCard:
-    device = _platform.Device("hip", 0, "Scripted", "gfx1201", 32, 2**34)
+    device = platform.Device("hip", 0, "Scripted", "gfx1201", 32, 2**34)
     torch_device = torch.device("cpu")
     copy_bytes_per_s = 1e12
     matmul_per_s = 1e14
@@ -142,7 +144,7 @@ def test_an_error_of_ours_fails_the_run(card):
     assert run(card, case(card.contender("kitchen", 1)), case(raising(RuntimeError("launch")), "b")).failed
 
 
-@pytest.mark.parametrize("case", _bench.select(), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", benchmark.select(), ids=lambda case: case.name)
 def test_every_case_is_a_valid_call(case):
     with torch.device("meta"):
         inputs = case.inputs()
@@ -153,7 +155,7 @@ def test_every_case_is_a_valid_call(case):
 
 
 def test_names_are_unique_and_filter(capsys):
-    names = [case.name for case in _bench.select()]
+    names = [case.name for case in benchmark.select()]
     assert len(set(names)) == len(names)
     assert _cli.main(["bench", "--list", "gemm/int8_linear/*x5376x"]) == 0
     assert capsys.readouterr().out.split()[:2] == [f"gemm/int8_linear/38339x5376x{n}" for n in (21504, 28672)]
@@ -162,6 +164,6 @@ def test_names_are_unique_and_filter(capsys):
 
 
 def test_without_a_gpu_it_says_so(monkeypatch):
-    monkeypatch.setattr(_platform.current, "devices", list)
+    monkeypatch.setattr(platform.current, "devices", list)
     with pytest.raises(SystemExit, match="needs a GPU"):
         _cli.main(["bench"])

@@ -8,9 +8,10 @@ import sys
 import pytest
 import torch
 
-from kitchen_core import _cli, _diagnosis, _fixes, _platform
-from kitchen_core._cli import demo
-from kitchen_core._op import ops
+from kitchen_core import _cli
+from kitchen_core._cli import demo, diagnosis
+from kitchen_core._engine.declaration import declared
+from kitchen_core._machine import install_commands, platform
 
 
 def doctor(capsys):
@@ -25,7 +26,7 @@ def test_doctor_explains_every_op_on_every_device(machine_of, wheel, capsys):
     report, text = doctor(capsys)
     assert report["wheels"]["kitchen-quant"]["targets"] == ["gfx1030", "gfx1100", "gfx1201", "sm_90"]
     unknown, card, unbuilt = (device["ops"] for device in report["devices"])
-    assert set(card) == set(ops)
+    assert set(card) == set(declared)
     assert card["quantize_per_tensor_fp8"]["backend"] == "hip"
     assert card["sol_attn"]["reason"] == "kitchen-attn is not installed"
     assert unknown["quantize_per_tensor_fp8"]["reason"] == "Kitchen has no kernels for gfx90c"
@@ -57,12 +58,12 @@ def test_doctor_says_why_there_is_no_gpu(
     machine_of()
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch.version, "cuda", cuda)
-    monkeypatch.setattr(_diagnosis, "_KFD", tmp_path if has_kfd else tmp_path / "absent")
-    for name in _diagnosis._VARIABLES:
+    monkeypatch.setattr(diagnosis, "_KFD", tmp_path if has_kfd else tmp_path / "absent")
+    for name in diagnosis._VARIABLES:
         monkeypatch.delenv(name, raising=False)
     if hidden:
         monkeypatch.setenv("HIP_VISIBLE_DEVICES", "9")
-    (note,) = _diagnosis.diagnose()["notes"]
+    (note,) = diagnosis.diagnose()["notes"]
     assert reason in note["reason"]
     assert note["fix"]
 
@@ -77,11 +78,11 @@ def fix_from(monkeypatch, tmp_path):
     """The arguments to `pip install` for kitchen-attn, had core come from `origin`."""
 
     def fix(origin, **options):
-        monkeypatch.setattr(_fixes, "_origin", lambda: origin)
-        words = shlex.split(_fixes.install("kitchen-attn", **options))
+        monkeypatch.setattr(install_commands, "_origin", lambda: origin)
+        words = shlex.split(install_commands.install("kitchen-attn", **options))
         return words[words.index("install") + 1 :]
 
-    monkeypatch.setattr(_fixes, "_command", _fixes._command.__wrapped__)
+    monkeypatch.setattr(install_commands, "_command", install_commands._command.__wrapped__)
     monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.chdir(tmp_path)
     return fix
@@ -105,7 +106,7 @@ def test_fixes_for_a_git_url(fix_from):
 
 
 def test_fixes_for_release_wheels_never_ask_an_index(fix_from, tmp_path):
-    version = _diagnosis.system()["kitchen"]
+    version = diagnosis.system()["kitchen"]
     assert fix_from({})[-4:] == [
         "--no-index",
         "--find-links",
@@ -119,7 +120,7 @@ def test_fixes_for_release_wheels_never_ask_an_index(fix_from, tmp_path):
 
 
 def test_the_demo_without_a_gpu(monkeypatch, capsys):
-    monkeypatch.setattr(_platform.current, "devices", list)
+    monkeypatch.setattr(platform.current, "devices", list)
     assert _cli.main(["demo"]) == 0
     text = capsys.readouterr().out
     assert "There is no GPU" in text
@@ -138,7 +139,7 @@ def test_the_demo_on_kernels(kernel_backend, capsys, monkeypatch):
 
 @pytest.mark.parametrize(("gibibytes", "least", "most"), [(2, 0, 0), (7, 8192, 20480), (80, 32768, 32768)])
 def test_the_demo_fits_the_memory(gibibytes, least, most):
-    device = _platform.Device("hip", 0, "Fake", "gfx1201", 64, gibibytes * 2**30)
+    device = platform.Device("hip", 0, "Fake", "gfx1201", 64, gibibytes * 2**30)
     assert least <= demo.tokens_that_fit(device, device.memory_bytes) <= most
 
 

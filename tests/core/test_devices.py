@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import kitchen_core as ck
-from kitchen_core import _cli, _discovery
+from kitchen_core import _cli
+from kitchen_core._machine import discovery
 from measures import same_bits
 
 SCALE = torch.tensor(0.5)
@@ -36,7 +37,7 @@ def test_a_card_keeps_every_kernel_beside_an_integrated_gpu(simulate, integrated
     with simulate(*["gfx1201", integrated][:: -1 if card else 1]) as machine:
         assert _cli.main(["doctor", "--json"]) == 0
         ops = json.loads(capsys.readouterr().out)["devices"][card]["ops"]
-        assert {name for name, op in ops.items() if op["backend"] == "hip"} == set(_discovery.kernels)
+        assert {name for name, op in ops.items() if op["backend"] == "hip"} == set(discovery.kernels)
         a, b = (machine.place(torch.randn(16, 16).to(torch.float8_e4m3fn), card) for _ in "ab")
         scale = machine.place(SCALE.clone(), card)
         ck.scaled_mm_fp8(a, b.T, scale, scale)
@@ -75,7 +76,7 @@ def test_a_failed_launch_raises_and_leaves_nothing_behind(simulate):
 
 
 def test_another_targets_code_is_refused_by_the_runtime(simulate, monkeypatch, tmp_path):
-    plugin = _discovery.plugins["kitchen-quant"]
+    plugin = discovery.plugins["kitchen-quant"]
     (tmp_path / "gfx1100").symlink_to(plugin.code_folder / "gfx1201")
     assert plugin.index
     monkeypatch.setitem(vars(plugin), "code_folder", tmp_path)

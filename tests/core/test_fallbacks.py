@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import kitchen_core as ck
-from kitchen_core import _discovery, _platform
+from kitchen_core._machine import discovery, platform
 
 X, SCALE = torch.arange(8.0).half(), torch.tensor(0.5)
 CODES = X.to(torch.float8_e4m3fn)
@@ -30,7 +30,7 @@ def test_strict_mode_raises_instead(machine, wheel, monkeypatch):
 
 
 def test_the_cpu_neither_warns_nor_raises(wheel, monkeypatch, recwarn):
-    monkeypatch.setattr(_platform, "current", _platform.Platform())
+    monkeypatch.setattr(platform, "current", platform.Platform())
     monkeypatch.setenv("KITCHEN_STRICT", "1")
     ck.quantize_per_tensor_fp8(X, SCALE)
     assert not recwarn
@@ -84,7 +84,7 @@ def test_a_device_without_the_kernel_gets_its_reason(machine_of, wheel, target, 
 
 
 def test_a_skipped_wheel_gives_its_reason(machine):
-    _discovery.skipped["kitchen-quant"] = "it is version 9"
+    discovery.skipped["kitchen-quant"] = "it is version 9"
     with pytest.warns(ck.FallbackWarning, match="skipped: it is version 9.*--force-reinstall"):
         ck.quantize_per_tensor_fp8(X, SCALE)
 

@@ -10,8 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import kitchen_core as ck
-from kitchen_core import _cli, _discovery, _verify
-from kitchen_core._op import ops, recording
+from kitchen_core import _cli
+from kitchen_core._engine import verification
+from kitchen_core._engine.calling import recording
+from kitchen_core._engine.declaration import declared
+from kitchen_core._machine import discovery
 
 X, SCALE = torch.arange(8.0).half(), torch.tensor(0.5)
 CODES = (X * 2).to(torch.float8_e4m3fn)
@@ -67,7 +70,7 @@ def test_a_faulty_family_is_disabled_with_one_warning(machine, wheel, fault, rec
 
 def test_a_kernel_that_writes_nothing_fails(machine, wheel):
     kernel = wheel.kernel("quantize_per_tensor_fp8")
-    wheel.install(type(kernel)(kernel.op, "idle", lambda *_: None))
+    wheel.install(type(kernel)(op=kernel.op, family="idle", run=lambda *_: None))
     with pytest.warns(ck.FallbackWarning, match="idle kernels"):
         assert is_right(quantize())
 
@@ -188,20 +191,20 @@ def test_no_thread_slips_past_it(machine, wheel):
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize("name", ops)
+@pytest.mark.parametrize("name", declared)
 def test_samples_are_valid_and_leave_the_random_state_alone(name):
     random_state = torch.get_rng_state()
     with recording() as calls:
-        samples = list(ops[name].samples(torch.Generator().manual_seed(0)))
+        samples = list(declared[name].samples(torch.Generator().manual_seed(0)))
         for sample in samples:
-            ops[name].check(name, *sample.args)
-            ops[name].run_reference(ops[name].outputs(*sample.args), sample.args)
+            declared[name].check(name, *sample.args)
+            declared[name].run_reference(declared[name].outputs(*sample.args), sample.args)
     assert samples
     assert torch.equal(torch.get_rng_state(), random_state)
     assert not calls, "the check must not depend on another op's kernel, or on the backend selection"
 
 
-@pytest.mark.parametrize("name", ops)
+@pytest.mark.parametrize("name", declared)
 def test_every_tensor_of_a_sample_is_moved_to_the_device(name, machine, wheel, monkeypatch):
     """The simulator cannot tell: its device is the CPU. A real card would fault on a host address."""
     moved = []
@@ -211,13 +214,13 @@ def test_every_tensor_of_a_sample_is_moved_to_the_device(name, machine, wheel, m
         return "it only looks"
 
     monkeypatch.setattr(machine, "torch_device", lambda _: torch.device("meta"))
-    gpu = _discovery.plugins["kitchen-quant"].gpu(machine.cards[0])
-    _verify.check(ops[name], wheel.kernel(name, declines=declines), gpu)
+    gpu = discovery.plugins["kitchen-quant"].gpu(machine.cards[0])
+    verification.check(declared[name], wheel.kernel(name, declines=declines), gpu)
     assert set(moved) == {True}
 
 
 def test_selftest_reports_a_device_that_has_become_unusable(machine, wheel, monkeypatch, capsys):
-    monkeypatch.setattr(_verify, "_copies", lambda args, _: failed_launch(args))
+    monkeypatch.setattr(verification, "_copies", lambda args, _: failed_launch(args))
     assert _cli.main(["selftest"]) == 1
     assert "FAILED to start: RuntimeError" in capsys.readouterr().out
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from kitchen_core import _runtime
+from kitchen_core._machine import runtime
 
 ROOT = Path(__file__).parents[2]
 HEADERS = ROOT / "shared" / "hip_include"
@@ -100,7 +100,7 @@ def fake_torch(tmp_path, bundled_name, symbols):
         import ctypes, runpy, sys, types
         sys.modules["torch"] = types.SimpleNamespace(__file__={str(tmp_path / "__init__.py")!r})
         def load_torch(mode): return ctypes.CDLL({str(library)!r}, mode)
-        def find(): return runpy.run_path({_runtime.__file__!r})["loaded_runtime"]("hip")
+        def find(): return runpy.run_path({runtime.__file__!r})["loaded_runtime"]("hip")
     """
 
 
@@ -153,9 +153,9 @@ def test_on_windows_the_runtime_is_the_dll_that_torch_imports(tmp_path, name):
         zig(*command.split(), cwd=tmp_path, check=True)
     if name == "other.dll":
         with pytest.raises(OSError, match="imports no amdhip64 DLL; Kitchen needs ROCm 6 or later"):
-            _runtime._imported_runtime(tmp_path / "c10_hip.dll")
+            runtime._imported_runtime(tmp_path / "c10_hip.dll")
     else:
-        assert _runtime._imported_runtime(tmp_path / "c10_hip.dll") == name
+        assert runtime._imported_runtime(tmp_path / "c10_hip.dll") == name
 
 
 # Erased<T> is T as driver.h may spell it: an enum is an int, and a handle is a void*.

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kitchen_core import _cli, _discovery, _platform
+from kitchen_core import _cli
+from kitchen_core._machine import discovery, platform
 
 
 def python(code, *path):
@@ -38,8 +39,8 @@ def test_import_touches_no_driver_and_loads_no_native_code(first):
         assert not touched, touched
         assert not [name for name in sys.modules if name.endswith("_launchers")]
         assert sol_attn is kitchen_core.sol_attn
-        assert not kitchen_core._discovery.skipped
-        assert "rope" in kitchen_core._discovery.kernels
+        assert not kitchen_core._machine.discovery.skipped
+        assert "rope" in kitchen_core._machine.discovery.kernels
     """)
     assert done.returncode == 0, done.stderr
 
@@ -60,7 +61,7 @@ def test_an_old_or_missing_torch(tmp_path, source, ending):
 
 @pytest.fixture
 def plant(tmp_path, monkeypatch):
-    def plant(source, version=_discovery.VERSION, group="kitchen.plugins"):
+    def plant(source, version=discovery.VERSION, group="kitchen.plugins"):
         info = tmp_path / f"kitchen_odd-{version}.dist-info"
         info.mkdir()
         (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: kitchen-odd\nVersion: {version}\n")
@@ -75,9 +76,9 @@ def plant(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("source", "version", "reason"),
     [
-        ("raise OSError('torn')", _discovery.VERSION, "OSError: torn"),
-        ("def (", _discovery.VERSION, "SyntaxError"),
-        ("ENTRY = 3", _discovery.VERSION, "not a Plugin"),
+        ("raise OSError('torn')", discovery.VERSION, "OSError: torn"),
+        ("def (", discovery.VERSION, "SyntaxError"),
+        ("ENTRY = 3", discovery.VERSION, "not a Plugin"),
         ("raise SystemExit('it must not be imported')", "9.9", "it is version 9.9"),
     ],
 )
@@ -87,8 +88,8 @@ def test_a_broken_or_mismatched_wheel_is_reported_and_skipped(
     sound = {entry.dist.name.replace("_", "-") for entry in metadata.entry_points(group="kitchen.plugins")}
     plant(source, version)
     with pytest.warns(UserWarning, match=f"Kitchen skips kitchen-odd: .*{reason}"):
-        _discovery.discover()
-    assert set(_discovery.plugins) == sound
+        discovery.discover()
+    assert set(discovery.plugins) == sound
     assert _cli.main(["doctor"]) == 0
     assert "kitchen-odd was skipped" in capsys.readouterr().out
 
@@ -119,6 +120,6 @@ def test_an_early_answer_of_no_gpu_is_not_kept(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     monkeypatch.setattr(torch.cuda, "is_available", iter([False, True]).__next__)
-    platform = _platform.Platform()
-    assert platform.devices() == []
-    assert [(device.backend, device.target) for device in platform.devices()] == [("hip", "gfx1201")]
+    machine = platform.Platform()
+    assert machine.devices() == []
+    assert [(device.backend, device.target) for device in machine.devices()] == [("hip", "gfx1201")]

@@ -1,5 +1,6 @@
 """comfy-kitchen's selection API."""
 
+import inspect
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,8 +9,8 @@ import torch
 
 import cases
 import kitchen_core as ck
-from kitchen_core import _functions
-from kitchen_core._op import recording
+from kitchen_core._engine import functions
+from kitchen_core._engine.calling import recording
 from measures import same_bits
 
 ARGS = {"x": torch.arange(8.0).half(), "scale": torch.tensor(0.5)}
@@ -143,15 +144,23 @@ def test_get_implementation_refusals():
 
 
 def test_each_function_is_listed_under_an_op_that_it_calls():
-    called = {}
+    called, main_ops = {}, {name: listed.op for name, listed in functions.public_functions.items()}
     for _, case in cases.table():
         name = case.function.__name__
-        if name in _functions.public() and _functions.main_op(name) not in called.setdefault(name, set()):
+        if name in main_ops and main_ops[name] not in called.setdefault(name, set()):
             with recording(dry=True) as calls:
                 case.function(**case.arguments())
-            called[name].update(call.op.name for call in calls)
+            called[name].update(call.op for call in calls)
     assert called
-    assert {name: ops for name, ops in called.items() if _functions.main_op(name) not in ops} == {}
+    assert [name for name, ops in called.items() if main_ops[name] not in ops] == []
+
+
+def test_every_exported_op_function_is_listed():
+    exported = {name: getattr(ck, name) for name in ck.__all__}
+    of_ops = {
+        name for name, value in exported.items() if inspect.isfunction(value) and "._ops." in value.__module__
+    }
+    assert set(functions.public_functions) == of_ops
 
 
 @pytest.mark.parametrize(

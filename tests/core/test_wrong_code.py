@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import kitchen_core as ck
-from kitchen_core import _cli, _discovery, _platform
-from kitchen_core._op import recording
+from kitchen_core import _cli
+from kitchen_core._engine.calling import recording
+from kitchen_core._machine import discovery, platform
 from measures import same_bits
 
 
@@ -29,18 +30,18 @@ def damage(kernel_backend, monkeypatch, tmp_path):
     monkeypatch.delenv("KITCHEN_STRICT", raising=False)
 
     def damage(change):
-        device = _platform.current.devices()[0]
-        sound = _discovery.plugins["kitchen-quant"]
+        device = platform.current.devices()[0]
+        sound = discovery.plugins["kitchen-quant"]
         target = sound.code_target(device)
         shutil.copytree(sound.code_folder / target, tmp_path / target)
         for image in (tmp_path / target).glob("*.gz"):
             image.write_bytes(change(image.read_bytes()))
-        kernel = _discovery.kernels["quantize_int8_rowwise"][1]
+        kernel = discovery.kernels["quantize_int8_rowwise"][1]
         plugin = dataclasses.replace(sound, kernels=[kernel])
         vars(plugin).update(code_folder=tmp_path, index=sound.index)
         plugin.gpu(device).untrusted.add(kernel.family)  # As on AMD.
-        monkeypatch.setattr(_discovery, "plugins", {"kitchen-quant": plugin})
-        monkeypatch.setattr(_discovery, "kernels", {kernel.op: (plugin, kernel)})
+        monkeypatch.setattr(discovery, "plugins", {"kitchen-quant": plugin})
+        monkeypatch.setattr(discovery, "kernels", {kernel.op: (plugin, kernel)})
 
     return damage
 

@@ -11,7 +11,7 @@ import torch
 
 import kitchen_core as ck
 from cases.gemm import codes
-from kitchen_core import _dispatch
+from kitchen_core._engine import dispatch, replay
 from measures import VIEWS, same_bits
 
 
@@ -42,7 +42,7 @@ def test_a_replay_reads_the_new_tensors(kernel_backend, monkeypatch):
     learn(layer(kernel_backend))
     fresh = layer(kernel_backend)
     expected = kernel_backend.run(ck.int8_linear, **fresh)
-    monkeypatch.delattr(_dispatch, "choose")
+    monkeypatch.delattr(dispatch, "choose")
     first, second = ck.int8_linear(**fresh), ck.int8_linear(**fresh)
     assert same_bits(first.cpu(), expected)
     assert first.data_ptr() != second.data_ptr()
@@ -59,13 +59,13 @@ def test_other_strides_or_alignment_are_another_call(view, kernel_backend):
 
 def test_a_call_that_copies_is_not_replayed(kernel_backend):
     learn(layer(kernel_backend, k=250))
-    assert not any(_dispatch.scripts.values())
+    assert not any(replay._scripts.values())
     assert_right(kernel_backend, layer(kernel_backend, k=250))
 
 
 def test_scales_that_no_kernel_wrote_are_not_left_to_a_replay(kernel_backend):
     learn(layer(kernel_backend, k=0))
-    assert not any(_dispatch.scripts.values())
+    assert not any(replay._scripts.values())
     assert_right(kernel_backend, layer(kernel_backend, k=0))
 
 
@@ -94,7 +94,7 @@ def test_an_equal_value_of_another_type_is_checked(kernel_backend):
 def test_no_tensor_is_kept(kernel_backend):
     arguments = layer(kernel_backend)
     learn(arguments)
-    assert any(_dispatch.scripts.values())
+    assert any(replay._scripts.values())
     references = [weakref.ref(tensor) for tensor in arguments.values()]
     del arguments
     gc.collect()

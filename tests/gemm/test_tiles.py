@@ -5,7 +5,7 @@ import torch
 
 import kitchen_core as ck
 from cases.gemm import assert_fp8_product, assert_rounded_once, codes, tile
-from kitchen_core._plugin import ISAS
+from kitchen_core._machine.plugin import ISAS
 from measures import same_bits
 
 _gemm = pytest.importorskip("kitchen_gemm._gemm")

@@ -14,8 +14,10 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import kitchen_core as ck
-from kitchen_core import _dispatch, _op, _platform
-from kitchen_core._op import recording
+from kitchen_core._engine import dispatch
+from kitchen_core._engine.calling import recording
+from kitchen_core._engine.declaration import declared
+from kitchen_core._machine import platform
 from kitchen_models import comfyui
 from measures import nrmse
 
@@ -382,9 +384,9 @@ def test_a_failed_first_use_check_hands_the_op_back(simulated, load_node):
     load_node()
     with reaching(simulated.machine, "adaln"):
         peer.adaln(x, x, x)
-    choice = _dispatch.kernel_choice(_op.ops["adaln"], _platform.current.devices()[0])
+    choice = dispatch.kernel_choice(declared["adaln"], platform.current.devices()[0])
     with pytest.warns(ck.FallbackWarning):
-        _dispatch.disable(choice.gpu, choice.kernel.family, "wrong")
+        dispatch.disable(choice.gpu, choice.kernel.family, "wrong")
     with reaching(simulated.machine):
         peer.adaln(x, x, x)
 
@@ -392,9 +394,9 @@ def test_a_failed_first_use_check_hands_the_op_back(simulated, load_node):
 def test_attention_falls_back_to_our_reference_where_the_peer_has_none(simulated, load_node):
     q = randn(1, 1, 8, 64)
     load_node()
-    choice = _dispatch.kernel_choice(_op.ops["int8_attention"], _platform.current.devices()[0])
+    choice = dispatch.kernel_choice(declared["int8_attention"], platform.current.devices()[0])
     with pytest.warns(ck.FallbackWarning):
-        _dispatch.disable(choice.gpu, choice.kernel.family, "wrong")
+        dispatch.disable(choice.gpu, choice.kernel.family, "wrong")
     assert nrmse(peer.int8_attention(q, q, q), functional.scaled_dot_product_attention(q, q, q)) < 0.03
     assert not simulated.machine.launches
 

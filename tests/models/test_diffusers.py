@@ -9,7 +9,7 @@ import torch
 
 import kitchen_core as ck
 import kitchen_models as km
-from kitchen_core._op import recording
+from kitchen_core._engine.calling import recording
 from measures import nrmse, same_bits
 from models.tiny import (
     INT8_ALWAYS,

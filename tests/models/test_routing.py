@@ -6,8 +6,8 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import kitchen_core as ck
 import kitchen_models as km
-from kitchen_core import _discovery
-from kitchen_core._op import recording
+from kitchen_core._engine.calling import recording
+from kitchen_core._machine import discovery
 from kitchen_models._attention import Router, Routing
 from measures import nrmse
 
@@ -101,7 +101,7 @@ def test_bad_settings(settings):
 
 def test_a_gpu_without_the_kernel_keeps_pytorch(kernel_backend, monkeypatch):
     monkeypatch.delenv("KITCHEN_STRICT", raising=False)
-    monkeypatch.delitem(_discovery.kernels, "int8_attention")
+    monkeypatch.delitem(discovery.kernels, "int8_attention")
     q = torch.randn(1, 1, 128, 64, device=kernel_backend.device)
     with pytest.warns(ck.FallbackWarning, match="PyTorch in place of int8_attention") as warnings:
         assert [routed(SETTINGS, q, q, q)[1] for _ in range(2)] == [[], []]

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import kitchen_core as ck
 import kitchen_quant
-from kitchen_core._op import ops
+from kitchen_core._engine.declaration import declared
 from measures import same_bits
 
 X = torch.ones(4, 64)
@@ -104,5 +104,5 @@ def test_wrappers_compile_as_one_graph(dynamic):
 
 
 def test_the_wheel_exports_its_ops():
-    assert {op.name for op in ops.values() if op.wheel == "kitchen-quant"} <= set(kitchen_quant.__all__)
+    assert {op.name for op in declared.values() if op.wheel == "kitchen-quant"} <= set(kitchen_quant.__all__)
     assert all(getattr(kitchen_quant, name) is getattr(ck, name) for name in kitchen_quant.__all__)

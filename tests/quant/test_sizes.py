@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves
 
 import kitchen_core as ck
 from backends import to_cpu
-from kitchen_core._ops import chunks
+from kitchen_core._ops.common import chunks
 from measures import same_bits
 
 E4M3 = torch.float8_e4m3fn

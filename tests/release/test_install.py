@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from kitchen_core import _discovery
+from kitchen_core._machine import discovery
 
 ROOT = Path(__file__).parents[2]
 DIST = Path(os.environ.get("KITCHEN_TEST_DIST", ""))
@@ -111,7 +111,7 @@ def test_size_and_licence(package):
 
 @pytest.mark.parametrize("package", KERNEL_PACKAGES)
 def test_the_shipped_code_is_the_code_that_is_tested(package):
-    tested = _discovery.plugins[package].code_folder
+    tested = discovery.plugins[package].code_folder
     with zipfile.ZipFile(release(package, ".whl")) as wheel:
         shipped = {
             name.partition("/code/")[2]: wheel.read(name) for name in wheel.namelist() if name.endswith(".gz")

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from kitchen_core import _discovery, _platform
-from kitchen_core._platform import Device
-from kitchen_core._plugin import UnavailableError
+from kitchen_core._machine import discovery, platform
+from kitchen_core._machine.platform import Device
+from kitchen_core._machine.plugin import UnavailableError
 from simulator import native
 from simulator.launches import Launch
 
@@ -28,7 +28,7 @@ def _card_for(target: str) -> str:
     if target not in _COVERED:
         return target
     built: set[str] = set()
-    for plugin in _discovery.plugins.values():
+    for plugin in discovery.plugins.values():
         try:
             built.update(plugin.index["built"])
         except UnavailableError:
@@ -36,7 +36,7 @@ def _card_for(target: str) -> str:
     return next((card for card in _COVERED[target] if card not in built), target)
 
 
-class Machine(_platform.Platform):
+class Machine(platform.Platform):
     """Made by `simulate`."""
 
     def __init__(self, targets: Sequence[str], multiprocessors: int | None, **settings: Any) -> None:
@@ -145,10 +145,10 @@ def simulate(
     instructions is taken to be in an endless loop.
     """
     machine = Machine(targets, multiprocessors, profile=profile, instruction_limit=instruction_limit)
-    outer = _platform.current
+    outer = platform.current
     machine._switch_on()
     try:
-        with _platform.installed(machine):
+        with platform.installed(machine):
             yield machine
     finally:
         if isinstance(outer, Machine):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import kitchen_core as ck
 from cases.vae_conv import CAUSAL, formula, make, verify, volume
-from kitchen_core._plugin import ISAS
+from kitchen_core._machine.plugin import ISAS
 from kitchen_vae import _conv, _launchers
 from measures import nrmse, same_bits
 
@@ -188,7 +188,7 @@ def test_what_the_kernel_declines_falls_back_with_a_reason(kernel_backend, monke
 
 
 def test_the_reference_works_in_pieces(monkeypatch):
-    monkeypatch.setattr("kitchen_core._ops.chunks._CHUNK_ELEMENTS", 1)
+    monkeypatch.setattr("kitchen_core._ops.common.chunks._CHUNK_ELEMENTS", 1)
     arguments = make(4, 5, (4, 7, 3), batch=2, stride=(2, 2, 1), padding=((4, 0), (1, 2), 1), fused=True)
     verify(ck.fp16_conv3d(**arguments), **arguments)
 

@@ -161,7 +161,7 @@ def test_a_very_wide_rms_norm_falls_back_with_a_reason(kernel_backend, monkeypat
 
 @both_norms
 def test_the_reference_works_in_strips(function, monkeypatch):
-    monkeypatch.setattr("kitchen_core._ops.chunks._CHUNK_ELEMENTS", 2 * 32 * 4)
+    monkeypatch.setattr("kitchen_core._ops.common.chunks._CHUNK_ELEMENTS", 2 * 32 * 4)
     x, weight = volume(2, 32, 2, 5, 4) + torch.arange(5).half()[:, None], torch.randn(32)
     assert_rounded_once(function(x, weight, pad=H3), FORMULAS[function](x, weight, pad=H3), x.dtype)
 

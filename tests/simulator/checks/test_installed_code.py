@@ -2,7 +2,7 @@ import gzip
 
 import pytest
 
-from kitchen_core import _discovery
+from kitchen_core._machine import discovery
 from simulator import native
 from simulator.checks.compiler import code_object
 
@@ -14,9 +14,9 @@ def test_an_unknown_instruction_is_found_without_running_it():
     assert any(line.startswith("unknown operand 0x3c00") for line in found)
 
 
-@pytest.mark.parametrize("wheel", sorted(_discovery.plugins))
+@pytest.mark.parametrize("wheel", sorted(discovery.plugins))
 def test_every_instruction_of_every_installed_code_object_is_known(wheel):
-    paths = sorted(_discovery.plugins[wheel].code_folder.glob("gfx*/*.gz"))
+    paths = sorted(discovery.plugins[wheel].code_folder.glob("gfx*/*.gz"))
     if not paths:
         pytest.skip(f"{wheel} was built for no AMD target: set KITCHEN_ARCHS")
     unknown = {

@@ -9,13 +9,12 @@ from torch import Tensor
 from kitchen_attn import _launch, _sol, _views
 from kitchen_attn._launch import CLEAR, MEASURE, PACK, SUMMARIZE
 from kitchen_attn._rope import run_pair
-from kitchen_core._ops import attention_tiles
-from kitchen_core._ops.attention_plan import SLOTS, SOL_DIMS, Sizes, sol_plan
-from kitchen_core._ops.chunks import chunks
-from kitchen_core._ops.key_order import BLOCK, sol_key_order
-from kitchen_core._ops.sol_chunked import Call, check_permutation, split_arguments
-from kitchen_core._ops.sol_reference import LOG2_E, Options
-from kitchen_core._plugin import Gpu, Kernel
+from kitchen_core._ops.attn import attention_tiles
+from kitchen_core._ops.attn.attention_plan import SLOTS, SOL_DIMS, Sizes, sol_plan
+from kitchen_core._ops.attn.key_order import BLOCK, sol_key_order
+from kitchen_core._ops.attn.sol_chunked import Call, check_permutation, split_arguments
+from kitchen_core._ops.attn.sol_reference import LOG2_E, Options
+from kitchen_core._sdk import Gpu, Kernel, ceil_div, chunks
 
 
 class _Producer:
@@ -55,7 +54,7 @@ class _Producer:
                 )
             else:
                 run_pair(self.gpu, (k, k), piece[1], None, freqs[:, rows], call.k_weight, None, *rope)
-            tiles = (rows.start // BLOCK, -(-count // BLOCK))
+            tiles = (rows.start // BLOCK, ceil_div(count, BLOCK))
             prepare(
                 SUMMARIZE | (PACK if given else 0), [_views.view(x, 1) for x in (q, k, piece[2])], tiles=tiles
             )
@@ -69,7 +68,7 @@ class _Producer:
 
     def attend_reordered(self, centre: Tensor, order: Tensor | None) -> None:
         """An order needs all of a head's rows, so a few heads at a time are widened and quantized again."""
-        call, dim, blocks = self.call, self.sizes.dim, -(-self.call.t // BLOCK)
+        call, dim, blocks = self.call, self.sizes.dim, ceil_div(self.call.t, BLOCK)
         q, k = (self._slot(name, torch.int8, blocks * BLOCK, dim) for name in ("q_codes", "k_codes"))
         v = self._slot("v_codes", torch.uint8, blocks * BLOCK, dim)
         q_scales = self._slot("q_scales", torch.float32, blocks * BLOCK)
@@ -109,4 +108,4 @@ def _declines(_gpu: Gpu, *args: Any) -> str | None:
     return None if channels in SOL_DIMS else f"the head size is {channels}, not one of {SOL_DIMS}"
 
 
-CHUNKED_KERNEL = Kernel("sol_attn_chunked", "sol_attn", _run, _declines)
+KERNELS = [Kernel(op="sol_attn_chunked", family="sol_attn", run=_run, declines=_declines)]

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from kitchen_attn import _launch, _views
-from kitchen_core._ops.attention_plan import DENSE_DIMS, SLOTS, Sizes, dense_plan, padded_dim
-from kitchen_core._ops.int8_attention_reference import split_mask
-from kitchen_core._plugin import Gpu, Kernel
+from kitchen_core._ops.attn.attention_plan import DENSE_DIMS, SLOTS, Sizes, dense_plan, padded_dim
+from kitchen_core._ops.attn.int8_attention_reference import split_mask
+from kitchen_core._sdk import Gpu, Kernel
 
 _NO_SLOTS = (-1,) * len(SLOTS)
 
@@ -80,8 +80,8 @@ def _run_from_prequantized(gpu: Gpu, outputs: tuple[Tensor, Tensor], *args: Any)
     _attend(gpu, sizes, (None, _NO_SLOTS, operands), mask, out, shifts, lse if return_lse else None)
 
 
-DENSE_KERNELS = [
-    Kernel("int8_attention", "int8_attention", _run),
-    Kernel("prequantize_int8_attention", "int8_attention", _run_prequantize),
-    Kernel("int8_attention_from_prequantized", "int8_attention", _run_from_prequantized),
+KERNELS = [
+    Kernel(op="int8_attention", family="int8_attention", run=_run),
+    Kernel(op="prequantize_int8_attention", family="int8_attention", run=_run_prequantize),
+    Kernel(op="int8_attention_from_prequantized", family="int8_attention", run=_run_from_prequantized),
 ]

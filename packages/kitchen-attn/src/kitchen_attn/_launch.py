@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from kitchen_attn import _views
-from kitchen_core._ops.attention_plan import Plan, Sizes
-from kitchen_core._ops.sol_reference import LOG2_E
-from kitchen_core._plugin import Gpu
+from kitchen_core._ops.attn.attention_plan import Plan, Sizes
+from kitchen_core._ops.attn.sol_reference import LOG2_E
+from kitchen_core._sdk import Gpu
 
 # For tests and benchmarks: `Overrides` in attention_launch.h.
 portable = False

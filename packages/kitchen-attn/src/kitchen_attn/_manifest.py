@@ -1,9 +1,10 @@
 """The entry point: which ops this wheel has kernels for."""
 
-from kitchen_attn._chunked import CHUNKED_KERNEL
-from kitchen_attn._dense import DENSE_KERNELS
-from kitchen_attn._rope import ROPE_KERNELS
-from kitchen_attn._sol import SOL_KERNEL
-from kitchen_core._plugin import Plugin
+from kitchen_attn import _chunked, _dense, _rope, _sol
+from kitchen_core._sdk import Plugin
 
-PLUGIN = Plugin("kitchen_attn", [SOL_KERNEL, CHUNKED_KERNEL, *DENSE_KERNELS, *ROPE_KERNELS])
+PLUGIN = Plugin(
+    package="kitchen_attn",
+    interface=1,
+    kernels=[*_sol.KERNELS, *_chunked.KERNELS, *_dense.KERNELS, *_rope.KERNELS],
+)

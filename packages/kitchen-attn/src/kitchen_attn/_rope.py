@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kitchen_core._ops.rope import fitted
-from kitchen_core._plugin import DTYPE_CODES, Gpu, Kernel
+from kitchen_core._ops.attn.rope import fitted
+from kitchen_core._sdk import DTYPE_CODES, Gpu, Kernel
 
 # The wide kernels give a lane two runs of 8 channels, and take a norm within one wave.
 _SLOT_CHANNELS = 16
@@ -123,8 +123,8 @@ def _run_one(
     _run_alone(gpu, (x, out, scale), freqs_cis, epsilon, split_half)
 
 
-ROPE_KERNELS = [
-    Kernel("rope", "rope", run_pair, replayable=True),
-    Kernel("rope_", "rope", run_pair),
-    Kernel("rope1", "rope", _run_one, replayable=True),
+KERNELS = [
+    Kernel(op="rope", family="rope", run=run_pair, replayable=True),
+    Kernel(op="rope_", family="rope", run=run_pair),
+    Kernel(op="rope1", family="rope", run=_run_one, replayable=True),
 ]

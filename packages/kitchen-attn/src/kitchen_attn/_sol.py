@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from kitchen_attn import _launch, _views
-from kitchen_core._ops.attention_plan import MAX_HEAD_DIM, SOL_DIMS, Sizes, padded_dim, sol_plan
-from kitchen_core._ops.key_order import BLOCK, sol_key_order
-from kitchen_core._ops.sol_reference import Options
-from kitchen_core._plugin import Gpu, Kernel
+from kitchen_core._ops.attn.attention_plan import MAX_HEAD_DIM, SOL_DIMS, Sizes, padded_dim, sol_plan
+from kitchen_core._ops.attn.key_order import BLOCK, sol_key_order
+from kitchen_core._ops.attn.sol_reference import Options
+from kitchen_core._sdk import Gpu, Kernel, ceil_div
 
 
 def attend_prepared(
@@ -25,7 +25,7 @@ def attend_prepared(
     sources: Sequence[_views.View | None] = (None,) * 3,
 ) -> None:
     """`drifts` says that the keys were centred on something other than the mean of their blocks."""
-    top_count = options.top_count(-(-sizes.keys // BLOCK)) if options.topk_ratio else -1
+    top_count = options.top_count(ceil_div(sizes.keys, BLOCK)) if options.topk_ratio else -1
     routing = (options.tau, top_count, *options.band(order is not None), options.sinks, options.tail)
     gate = None if options.coarse_gate is None else _views.view(options.coarse_gate, 1)
     wide = _views.writable(out)
@@ -73,4 +73,4 @@ def _declines(_gpu: Gpu, q: Tensor, *_: Any) -> str | None:
     return f"the head size is {channels}, above {MAX_HEAD_DIM}" if channels > MAX_HEAD_DIM else None
 
 
-SOL_KERNEL = Kernel("sol_attn", "sol_attn", _run, _declines)
+KERNELS = [Kernel(op="sol_attn", family="sol_attn", run=_run, declines=_declines)]

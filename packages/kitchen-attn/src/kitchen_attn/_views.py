@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kitchen_core._plugin import DTYPE_CODES
+from kitchen_core._sdk import DTYPE_CODES
 
 # The tensor, its strides along batch, row and head, and its dtype.
 View = tuple[Tensor, int, int, int, int]

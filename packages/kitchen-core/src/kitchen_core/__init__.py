@@ -1,10 +1,10 @@
 """Kitchen: fast kernels for diffusion models, with comfy-kitchen's API."""
 
-from kitchen_core import _torch_version  # noqa: F401
+from kitchen_core._base import torch_version  # noqa: F401
 
 # isort: split
-from kitchen_core import _discovery, registry
-from kitchen_core._errors import (
+from kitchen_core import registry
+from kitchen_core._base.errors import (
     ArgumentError,
     BackendError,
     BackendNotFoundError,
@@ -12,37 +12,25 @@ from kitchen_core._errors import (
     FallbackWarning,
     NoCapableBackendError,
 )
-from kitchen_core._explain import Explanation, Step, explain
-from kitchen_core._ops.activation import quantize_int8_activation
-from kitchen_core._ops.adaln import adaln, rms_adaln, rms_gated_residual
-from kitchen_core._ops.attention_availability import int8_attention_is_available, sol_attn_is_available
-from kitchen_core._ops.attention_plan import sol_attn_plan
-from kitchen_core._ops.conv3d import fp16_conv3d
-from kitchen_core._ops.convrot import (
-    dequantize_int8_convrot_weight,
-    dequantize_int8_convrot_weight_dtype,
-    quantize_and_rotate_rowwise,
-    quantize_int8_convrot_weight,
+from kitchen_core._engine.explanation import Explanation, Step, explain
+from kitchen_core._engine.selection import (
+    disable_backend,
+    enable_backend,
+    list_backends,
+    set_backend_priority,
+    use_backend,
 )
-from kitchen_core._ops.fp8 import dequantize_per_tensor_fp8, quantize_per_tensor_fp8, stochastic_rounding_fp8
-from kitchen_core._ops.fp16_linear import fp16_linear
-from kitchen_core._ops.int8 import (
-    dequantize_int8_simple,
-    dequantize_int8_simple_dtype,
-    quantize_int8_rowwise,
-    quantize_int8_tensorwise,
-)
-from kitchen_core._ops.int8_attention import (
+from kitchen_core._machine import discovery
+from kitchen_core._ops.attn.attention_availability import int8_attention_is_available, sol_attn_is_available
+from kitchen_core._ops.attn.attention_plan import sol_attn_plan
+from kitchen_core._ops.attn.int8_attention import (
     PrequantizedInt8Attention,
     int8_attention,
     int8_attention_from_prequantized,
     prequantize_int8_attention,
 )
-from kitchen_core._ops.int8_linear import int8_linear, int8_linear_modulated, int8_linear_rms_modulated
-from kitchen_core._ops.key_order import sol_key_order
-from kitchen_core._ops.mm_int8 import mm_int8
-from kitchen_core._ops.norm3d import group_norm_silu_pad3d, group_norm_stats3d, rms_norm_silu_pad3d
-from kitchen_core._ops.rope_api import (
+from kitchen_core._ops.attn.key_order import sol_key_order
+from kitchen_core._ops.attn.rope_api import (
     apply_rope,
     apply_rope1,
     apply_rope1_,
@@ -60,16 +48,33 @@ from kitchen_core._ops.rope_api import (
     rms_rope_split_half1_,
     rms_rope_split_half_,
 )
-from kitchen_core._ops.scaled_mm import scaled_mm_fp8, scaled_mm_v2
-from kitchen_core._ops.sol_attn import sol_attn
-from kitchen_core._ops.sol_chunked import sol_attn_chunked
-from kitchen_core._selection import (
-    disable_backend,
-    enable_backend,
-    list_backends,
-    set_backend_priority,
-    use_backend,
+from kitchen_core._ops.attn.sol_attn import sol_attn
+from kitchen_core._ops.attn.sol_chunked import sol_attn_chunked
+from kitchen_core._ops.gemm.fp16_linear import fp16_linear
+from kitchen_core._ops.gemm.int8_linear import int8_linear, int8_linear_modulated, int8_linear_rms_modulated
+from kitchen_core._ops.gemm.mm_int8 import mm_int8
+from kitchen_core._ops.gemm.scaled_mm import scaled_mm_fp8, scaled_mm_v2
+from kitchen_core._ops.quant.activation import quantize_int8_activation
+from kitchen_core._ops.quant.adaln import adaln, rms_adaln, rms_gated_residual
+from kitchen_core._ops.quant.convrot import (
+    dequantize_int8_convrot_weight,
+    dequantize_int8_convrot_weight_dtype,
+    quantize_and_rotate_rowwise,
+    quantize_int8_convrot_weight,
 )
+from kitchen_core._ops.quant.fp8 import (
+    dequantize_per_tensor_fp8,
+    quantize_per_tensor_fp8,
+    stochastic_rounding_fp8,
+)
+from kitchen_core._ops.quant.int8 import (
+    dequantize_int8_simple,
+    dequantize_int8_simple_dtype,
+    quantize_int8_rowwise,
+    quantize_int8_tensorwise,
+)
+from kitchen_core._ops.vae.conv3d import fp16_conv3d
+from kitchen_core._ops.vae.norm3d import group_norm_silu_pad3d, group_norm_stats3d, rms_norm_silu_pad3d
 
 __all__ = [
     "ArgumentError",
@@ -140,7 +145,7 @@ __all__ = [
     "stochastic_rounding_fp8",
     "use_backend",
 ]
-__version__ = _discovery.VERSION
+__version__ = discovery.VERSION
 
 # Last: a kernel wheel imports the ops above from this module.
-_discovery.discover()
+discovery.discover()

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from kitchen_core import _functions, _selection
-from kitchen_core._errors import BackendNotFoundError, BackendNotImplementedError, NoCapableBackendError
-from kitchen_core._explain import explain
+from kitchen_core._base.errors import BackendNotFoundError, BackendNotImplementedError, NoCapableBackendError
+from kitchen_core._engine import functions, selection
+from kitchen_core._engine.explanation import explain
 
 __all__ = ["get_implementation"]
 
@@ -17,17 +17,18 @@ def get_implementation(
 
     `kwargs` are the arguments of an intended call. If they are given, `backend` must take that call.
     """
-    function = _functions.public().get(func_name)
+    listed = functions.public_functions.get(func_name)
+    function = listed.call if listed else None
     if backend is None:
         if function is None:
-            raise NoCapableBackendError(func_name, dict.fromkeys(_selection.BACKENDS, "there is no such op"))
+            raise NoCapableBackendError(func_name, dict.fromkeys(selection.BACKENDS, "there is no such op"))
     else:
-        if backend not in _selection.BACKENDS:
+        if backend not in selection.BACKENDS:
             raise BackendNotFoundError(backend, "Kitchen does not have it")
-        with _selection.use_backend(backend):
-            if function is None or func_name not in _selection.list_backends()[backend]["capabilities"]:
+        with selection.use_backend(backend):
+            if function is None or func_name not in selection.list_backends()[backend]["capabilities"]:
                 raise BackendNotImplementedError(backend, func_name)
-        function = _selection.use_backend(backend)(function)
+        function = selection.use_backend(backend)(function)
     if kwargs is not None:
         for step in explain(function, **kwargs).steps:
             if backend and step.backend != backend:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kitchen_core._plugin import DTYPE_CODES, Gpu
+from kitchen_core._sdk import DTYPE_CODES, Gpu, round_up
 
 # The values of kitchen::Operands.
 _OPERANDS = {torch.int8: 0, torch.float8_e4m3fn: 1, torch.float16: 2, torch.bfloat16: 3}
@@ -25,7 +25,7 @@ def _aligned_rows(matrix: Tensor, rows: int, depth: int) -> tuple[Tensor, int]:
         pitch = matrix.stride(0) * size
         if matrix.stride(1) == 1 and pitch % 16 == 0 and row_bytes <= pitch <= MAX_ROW_BYTES:
             return matrix, pitch
-    pitch = -(-row_bytes // 16) * 16
+    pitch = round_up(row_bytes, 16)
     copy = matrix.new_empty((rows, pitch), dtype=torch.uint8)
     copy[:, row_bytes:].zero_()
     copy.view(matrix.dtype)[:, :depth].copy_(matrix.reshape(rows, depth))
@@ -64,7 +64,7 @@ def gemm(
         _OPERANDS[left.dtype],
         m,
         n,
-        -(-k * left.element_size() // 16) * 16,
+        round_up(k * left.element_size(), 16),
         *_aligned_rows(left, m, k),
         *_aligned_rows(right.contiguous() if right_tiled else right, n, k),
         right_tiled,

@@ -11,11 +11,15 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 import kitchen_core as ck
-from kitchen_core import _checks
-from kitchen_core._ops.attention_plan import MAX_HEAD_DIM
-from kitchen_core._ops.key_order import BLOCK
-from kitchen_core._ops.sol_attn import TOKEN_BUDGETS
-from kitchen_models._kernels import worth_calling
+from kitchen_core._sdk import (
+    BLOCK,
+    FLOATS,
+    MAX_HEAD_DIM,
+    TOKEN_BUDGETS,
+    ceil_div,
+    checks,
+    worth_calling,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,21 +39,21 @@ class Attention:
 
     def __post_init__(self) -> None:
         if self.tau is not None:
-            _checks.finite("Attention", "tau", self.tau)
+            checks.finite("Attention", "tau", self.tau)
         for name in ("dense_steps", "sparse_from", "int8_from"):
             if type(value := getattr(self, name)) is not int or value < 0:
-                _checks.refuse("Attention", name, repr(value), "an integer of at least 0")
-        _checks.one_of("Attention", "token_aug", self.token_aug, TOKEN_BUDGETS)
+                checks.refuse("Attention", name, repr(value), "an integer of at least 0")
+        checks.one_of("Attention", "token_aug", self.token_aug, TOKEN_BUDGETS)
         tokens = self.exact_tokens
         if tokens is not None and not (
             isinstance(tokens, slice)
             and tokens.step in (None, 1)
             and all(end is None or type(end) is int for end in (tokens.start, tokens.stop))
         ):
-            _checks.refuse("Attention", "exact_tokens", repr(tokens), "a slice of integers, with no step")
+            checks.refuse("Attention", "exact_tokens", repr(tokens), "a slice of integers, with no step")
         for name in ("dense_steps", "exact_tokens", "token_aug") if self.tau is None else ():
             if value := getattr(self, name):
-                _checks.refuse("Attention", name, repr(value), "left out unless there is a tau")
+                checks.refuse("Attention", name, repr(value), "left out unless there is a tau")
 
 
 class Router:
@@ -139,7 +143,7 @@ def _is_plain(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
     return (
         q.ndim == k.ndim == 4
         and k.shape == v.shape
-        and q.dtype in _checks.FLOATS
+        and q.dtype in FLOATS
         and not q.is_meta
         and q.numel() > 0
         and k.numel() > 0
@@ -166,4 +170,4 @@ def _blocks(tokens: slice | None, length: int) -> tuple[int, int] | None:
         default if end is None else max(0, length + end) if end < 0 else min(end, length)
         for end, default in ((tokens.start, 0), (tokens.stop, length))
     )
-    return (start // BLOCK, -(-stop // BLOCK)) if start < stop else None
+    return (start // BLOCK, ceil_div(stop, BLOCK)) if start < stop else None

@@ -14,9 +14,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 import kitchen_core as ck
-from kitchen_core import _checks
-from kitchen_core._checks import FLOATS
-from kitchen_core._ops.attention_plan import MAX_HEAD_DIM
+from kitchen_core._sdk import FLOATS, MAX_HEAD_DIM, checks
 
 # The others are shaped like q, or change the result's type.
 _SPARSE_OPTIONS = ("tau", "sink_blocks", "sink_q", "topk_ratio", "tail", "token_aug", "key_order_from")
@@ -63,9 +61,9 @@ def ulysses_attention(
     for name in options:
         if not sparse or name not in _SPARSE_OPTIONS:
             allowed = f"left out: the options are {', '.join(_SPARSE_OPTIONS)}, with sparse=True"
-            _checks.refuse(op, name, "given", allowed)
+            checks.refuse(op, name, "given", allowed)
     if sparse and queries != keys:
-        _checks.refuse(op, "k", f"split as {keys}", f"split like q, as {queries}, with sparse=True")
+        checks.refuse(op, "k", f"split as {keys}", f"split like q, as {queries}, with sparse=True")
     if sparse and any(keys):
         # A rank with no heads would not notice a bad option, and then wait for ever.
         whole = q.new_empty((own.batch, sum(keys), 1, own.head_dim), device="meta")
@@ -184,20 +182,20 @@ def _start_exchange(
 
 
 def _own_share(op: str, q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None) -> _Share:
-    _checks.tensor(op, "q", q, FLOATS, ndim=4)
-    _checks.tensor(op, "k", k, (q.dtype,), ndim=4, device=q.device)
-    _checks.tensor(op, "v", v, (q.dtype,), shape=k.shape, device=q.device)
+    checks.tensor(op, "q", q, FLOATS, ndim=4)
+    checks.tensor(op, "k", k, (q.dtype,), ndim=4, device=q.device)
+    checks.tensor(op, "v", v, (q.dtype,), shape=k.shape, device=q.device)
     (batch, queries, heads, head_dim), (_, keys, key_heads, _) = q.shape, k.shape
     if not (batch and heads and 1 <= head_dim <= MAX_HEAD_DIM):
         allowed = f"(B, T, H, D) with B and H at least 1, and D from 1 to {MAX_HEAD_DIM}"
-        _checks.refuse(op, "q", f"of shape {tuple(q.shape)}", allowed)
+        checks.refuse(op, "q", f"of shape {tuple(q.shape)}", allowed)
     if k.shape != (batch, keys, key_heads, head_dim) or not key_heads or heads % key_heads:
         allowed = f"of shape ({batch}, Tk, Hkv, {head_dim}), where Hkv divides {heads}"
-        _checks.refuse(op, "k", f"of shape {tuple(k.shape)}", allowed)
+        checks.refuse(op, "k", f"of shape {tuple(k.shape)}", allowed)
     if scale is not None:
-        _checks.finite(op, "scale", scale)
+        checks.finite(op, "scale", scale)
     if mask is not None:
-        _checks.tensor(op, "key_mask", mask, (torch.bool,), shape=(batch, keys), device=q.device)
+        checks.tensor(op, "key_mask", mask, (torch.bool,), shape=(batch, keys), device=q.device)
     return _Share(queries, keys, batch, heads, key_heads, head_dim, FLOATS.index(q.dtype), mask is not None)
 
 
@@ -214,8 +212,8 @@ def _agree(
     if not (dist.is_available() and dist.is_initialized()):
         raise RuntimeError(f"{op}: call torch.distributed.init_process_group() first, under torchrun")
     if dist.get_rank(group) < 0:
-        _checks.refuse(op, "group", "one without this process", "one that holds it")
-    _checks.tensor(op, "q", q, (q.dtype,) if isinstance(q, Tensor) else ())
+        checks.refuse(op, "group", "one without this process", "one that holds it")
+    checks.tensor(op, "q", q, (q.dtype,) if isinstance(q, Tensor) else ())
     failure = None
     try:
         own = _own_share(op, q, k, v, scale, mask)
@@ -232,5 +230,5 @@ def _agree(
             raise ck.ArgumentError(f"{op}: rank {rank} was given bad arguments; see its error")
     for rank, share in enumerate(shares):
         if share.common() != shares[0].common():
-            _checks.refuse(op, f"rank {rank}'s input", share.common(), f"like rank 0's: {shares[0].common()}")
+            checks.refuse(op, f"rank {rank}'s input", share.common(), f"like rank 0's: {shares[0].common()}")
     return shares

@@ -8,13 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import kitchen_core as ck
-from kitchen_core import _checks
-from kitchen_core._checks import FLOAT8S, FLOATS
+from kitchen_core._sdk import FLOAT8S, FLOATS, checks, worth_calling
 from kitchen_models import _peft
 from kitchen_models._checkpoint.errors import CheckpointError
 from kitchen_models._checkpoint.reader import split_state_dict
 from kitchen_models._checkpoint.weight import FORMAT_NAMES, QuantizedWeight, stored_tensors
-from kitchen_models._kernels import worth_calling
 
 _NAME = "QuantizedLinear"
 
@@ -37,28 +35,26 @@ class QuantizedLinear(nn.Linear):
         self, weight: QuantizedWeight, bias: Tensor | None = None, dtype: torch.dtype = torch.bfloat16
     ) -> None:
         if not isinstance(weight, QuantizedWeight):
-            _checks.refuse(_NAME, "weight", f"of type {type(weight).__name__}", "a QuantizedWeight")
-        _checks.tensor(_NAME, "weight.codes", weight.codes, FORMAT_NAMES, ndim=2)
-        _checks.one_of(_NAME, "dtype", dtype, FLOATS)
+            checks.refuse(_NAME, "weight", f"of type {type(weight).__name__}", "a QuantizedWeight")
+        checks.tensor(_NAME, "weight.codes", weight.codes, FORMAT_NAMES, ndim=2)
+        checks.one_of(_NAME, "dtype", dtype, FLOATS)
         rows, columns = weight.codes.shape
         super().__init__(columns, rows, bias=False, device="meta")
         if bias is not None:
-            _checks.tensor(_NAME, "bias", bias, FLOATS, shape=(rows,), device=weight.codes.device)
+            checks.tensor(_NAME, "bias", bias, FLOATS, shape=(rows,), device=weight.codes.device)
             self.bias = nn.Parameter(bias.to(dtype), requires_grad=False)
         set_weight(self, weight, dtype)
 
     def forward(self, input: Tensor, *, input_act: str | None = None) -> Tensor:
         """`input_act` is None or "gelu_tanh", which is applied to the input first. INT8 layers fuse it."""
         if input_act is not None:
-            _checks.one_of(_NAME, "input_act", input_act, (None, "gelu_tanh"))
+            checks.one_of(_NAME, "input_act", input_act, (None, "gelu_tanh"))
         weight, dtype = self.weight, self._result_dtype(input)
         # Some models cast the input to the dtype of the first floating-point parameter.
         x = input.to(dtype) if input.dtype in FLOAT8S else input
-        _checks.tensor(_NAME, "input", x, FLOATS)
+        checks.tensor(_NAME, "input", x, FLOATS)
         if x.shape[-1:] != (self.in_features,):
-            _checks.refuse(
-                _NAME, "input", f"of shape {tuple(x.shape)}", f"of shape (..., {self.in_features})"
-            )
+            checks.refuse(_NAME, "input", f"of shape {tuple(x.shape)}", f"of shape (..., {self.in_features})")
         if weight.dtype == torch.int8 and not self.full_precision:
             group = self.group_size
             return ck.int8_linear(
@@ -96,7 +92,7 @@ class QuantizedLinear(nn.Linear):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
         stored = (self.weight, self.weight_scale, self.input_scale)
         dtype = fn(self.weight.new_empty(0, dtype=self.compute_dtype)).dtype
-        _checks.one_of(_NAME, "dtype", dtype, FLOATS)
+        checks.one_of(_NAME, "dtype", dtype, FLOATS)
 
         def without_cast(tensor: Tensor) -> Tensor:
             if any(tensor is other for other in stored):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kitchen_core._checks import FLOATS
+from kitchen_core._sdk import FLOATS
 from kitchen_models import _peft
 from kitchen_models._checkpoint.errors import CheckpointError
 from kitchen_models._checkpoint.reader import Checkpoint

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import nn
 
-from kitchen_core import _checks
+from kitchen_core._sdk import FLOATS, checks
 from kitchen_models import _peft
 from kitchen_models._checkpoint.policy import GROUP_SIZES, group_size_for, left_alone, matches
 from kitchen_models._checkpoint.weight import QuantizedWeight, quantize_fp8, quantize_int8
@@ -26,7 +26,7 @@ def quantize(
     `kitchen convert`. `include` and `exclude` override it, with shell-style patterns of names.
     """
     check_model("quantize", model)
-    _checks.one_of("quantize", "to", to, FORMATS)
+    checks.one_of("quantize", "to", to, FORMATS)
     before = size_bytes([model])
     chosen, kept = choose_layers("quantize", {"": model}, to, include, exclude)
     changed = convert_layers([model], chosen, to)
@@ -35,14 +35,14 @@ def quantize(
 
 def check_model(op: str, model: object) -> None:
     if not isinstance(model, nn.Module):
-        _checks.refuse(op, "model", f"of type {type(model).__name__}", "a torch.nn.Module")
+        checks.refuse(op, "model", f"of type {type(model).__name__}", "a torch.nn.Module")
 
 
 def check_not_offloaded(op: str, name: str, module: nn.Module) -> None:
     """Offloading hooks hold on to a layer's old weights and its old `forward`."""
     if hasattr(module, "_hf_hook") or getattr(getattr(module, "_diffusers_hook", None), "hooks", None):
         allowed = f"without them: call {op} before you enable offloading, caching or parallelism"
-        _checks.refuse(op, name or "the model", "under hooks of accelerate or diffusers", allowed)
+        checks.refuse(op, name or "the model", "under hooks of accelerate or diffusers", allowed)
 
 
 def check_blocks_not_offloaded(op: str, prefix: str, model: nn.Module) -> None:
@@ -67,13 +67,13 @@ def choose_layers(
             if reason := _obstacle(layer, owners, to) or reasons.get(name):
                 kept[name] = reason
             elif layer.weight.is_meta:
-                _checks.refuse(op, name or "the model", "on the meta device", "loaded first")
+                checks.refuse(op, name or "the model", "on the meta device", "loaded first")
             else:
                 chosen[name] = layer
     for argument, patterns in (("include", include), ("exclude", exclude)):
         for pattern in patterns:
             if not (isinstance(pattern, str) and any(matches(name, pattern) for name in (*chosen, *kept))):
-                _checks.refuse(op, argument, repr(pattern), "a pattern that matches a linear layer's name")
+                checks.refuse(op, argument, repr(pattern), "a pattern that matches a linear layer's name")
     return chosen, kept
 
 
@@ -97,7 +97,7 @@ def _obstacle(layer: nn.Linear, owners: Counter[nn.Parameter], to: str) -> str |
         return "already quantized"
     if obstacle := structural_obstacle(layer, owners):
         return obstacle
-    if layer.weight.dtype not in _checks.FLOATS:
+    if layer.weight.dtype not in FLOATS:
         return f"its weight is {layer.weight.dtype}"
     if to == "int8-convrot" and not group_size_for(layer.in_features):
         return f"K = {layer.in_features} is not a multiple of {GROUP_SIZES[-1]}"

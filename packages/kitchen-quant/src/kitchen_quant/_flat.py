@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from kitchen_core._ops.codes import SCALE_FLOOR
-from kitchen_core._plugin import DTYPE_CODES, Gpu
+from kitchen_core._sdk import DTYPE_CODES, SCALE_FLOOR, Gpu, Kernel
 from kitchen_quant._operands import dense, trim, widened
+from kitchen_quant._plan import group_too_large
 
 # kFlatRun in csrc/arguments.h.
 _RUN = 16
@@ -69,3 +69,26 @@ def dequantize_convrot(gpu: Gpu, out: Tensor, q: Tensor, scale: Tensor, group_si
     scale = scale.to(torch.float32).contiguous()
     gpu.launch("dequantize_int8", q.numel(), q, written, code, group_size, scale, width, scale.numel())
     trim(out, written)
+
+
+def _inverse_declines(_gpu: Gpu, _q: Tensor, _scale: Tensor, group_size: int, _code: int) -> str | None:
+    return group_too_large(group_size)
+
+
+KERNELS = [
+    Kernel(op="quantize_per_tensor_fp8", family="FP8 conversion", run=quantize_fp8, replayable=True),
+    Kernel(op="dequantize_per_tensor_fp8", family="FP8 conversion", run=dequantize_fp8, replayable=True),
+    Kernel(op="stochastic_rounding_fp8", family="FP8 conversion", run=round_fp8, replayable=True),
+    # It copies a given scale, which a replay would not.
+    Kernel(op="quantize_int8_tensorwise", family="elementwise INT8", run=quantize_tensorwise),
+    Kernel(
+        op="dequantize_int8_simple_dtype", family="elementwise INT8", run=dequantize_int8, replayable=True
+    ),
+    Kernel(
+        op="dequantize_int8_convrot_weight_dtype",
+        family="elementwise INT8",
+        run=dequantize_convrot,
+        declines=_inverse_declines,
+        replayable=True,
+    ),
+]

@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from kitchen_core._plugin import DTYPE_CODES
+from kitchen_core._sdk import DTYPE_CODES
 
 # A RowOperand of csrc/arguments.h: dtype code, inner_rows, outer_bytes and inner_bytes.
 Layout = tuple[int, int, int, int]

@@ -3,6 +3,8 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from kitchen_core._sdk import ceil_div
+
 # As in csrc/arguments.h.
 SEGMENT = 256
 MOST_THREADS = 512
@@ -29,24 +31,24 @@ class Plan(NamedTuple):
     threads: int
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def plan_with(rows: int, width: int, run: int, teams_per_row: int, rows_per_block: int) -> Plan:
-    threads = _ceil_div(teams_per_row * rows_per_block * _STRIPE // run, _WAVE) * _WAVE
-    return Plan(rows, _ceil_div(width, run) * run, width, teams_per_row, rows_per_block, threads)
+    threads = ceil_div(teams_per_row * rows_per_block * _STRIPE // run, _WAVE) * _WAVE
+    return Plan(rows, ceil_div(width, run) * run, width, teams_per_row, rows_per_block, threads)
 
 
 @lru_cache(maxsize=1024)
 def plan_rows(rows: int, width: int, run: int, multiprocessors: int) -> Plan:
     """The width alone decides how a row is split, and so the order of its sums. The rest fills the waves."""
     team_lanes = _STRIPE // run
-    segments = _ceil_div(width, SEGMENT)
-    teams = _ceil_div(segments, _ceil_div(segments, MOST_THREADS // team_lanes))
+    segments = ceil_div(width, SEGMENT)
+    teams = ceil_div(segments, ceil_div(segments, MOST_THREADS // team_lanes))
     # A short input keeps its rows apart, to reach every multiprocessor.
     most = min(
         _SHARED_THREADS // (teams * team_lanes), rows // (_BLOCKS_PER_MULTIPROCESSOR * multiprocessors)
     )
     plans = [plan_with(rows, width, run, teams, count) for count in range(1, max(1, most) + 1)]
     return min(plans, key=lambda plan: plan.threads / plan.rows_per_block)
+
+
+def group_too_large(group_size: int) -> str | None:
+    return f"the kernel rotates groups of up to {SEGMENT}, not {group_size}" if group_size > SEGMENT else None

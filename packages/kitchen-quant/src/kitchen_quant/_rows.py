@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from kitchen_core._ops.activation import ACTIVATIONS, GATED
-from kitchen_core._ops.codes import SCALE_FLOOR
-from kitchen_core._plugin import DTYPE_CODES, Gpu
+from kitchen_core._ops.quant.activation import ACTIVATIONS, GATED
+from kitchen_core._sdk import DTYPE_CODES, SCALE_FLOOR, Gpu, Kernel
 from kitchen_quant import _plan
 from kitchen_quant._operands import dense, padded, rows_of, trim, widened
 from kitchen_quant._plan import MOST_ROWS, MOST_WIDTH, NORM_RUN, QUANTIZER_RUN, Plan
@@ -99,3 +98,43 @@ def rms_gated_residual(
     gpu: Gpu, out: Tensor, x: Tensor, weight: Tensor, residual: Tensor, gate: Tensor, eps: float
 ) -> None:
     _normalize(gpu, "rms_gated_residual", out, x, weight, gate, residual, eps)
+
+
+def _convrot_declines(gpu: Gpu, x: Tensor, group_size: int, _seed: int) -> str | None:
+    return _plan.group_too_large(group_size) or too_large(gpu, x)
+
+
+def _activation_declines(
+    gpu: Gpu, x: Tensor, _act: str, _weight: object, _eps: float, _modulation: object, group_size: int
+) -> str | None:
+    return _plan.group_too_large(group_size) or too_large(gpu, x)
+
+
+KERNELS = [
+    Kernel(
+        op="quantize_int8_rowwise",
+        family="ConvRot",
+        run=quantize_rowwise,
+        declines=too_large,
+        replayable=True,
+    ),
+    Kernel(
+        op="quantize_int8_convrot_weight",
+        family="ConvRot",
+        run=quantize_convrot,
+        declines=_convrot_declines,
+        replayable=True,
+    ),
+    Kernel(
+        op="quantize_int8_activation",
+        family="ConvRot",
+        run=quantize_activation,
+        declines=_activation_declines,
+        replayable=True,
+    ),
+    Kernel(op="adaln", family="AdaLN", run=adaln, declines=too_large, replayable=True),
+    Kernel(op="rms_adaln", family="AdaLN", run=rms_adaln, declines=too_large, replayable=True),
+    Kernel(
+        op="rms_gated_residual", family="AdaLN", run=rms_gated_residual, declines=too_large, replayable=True
+    ),
+]

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kitchen_core._ops.conv3d import result_shape
-from kitchen_core._ops.volumes import empty_volume
-from kitchen_core._plugin import DTYPE_CODES, Gpu
-from kitchen_vae._tensors import RUN, packed_copy, strided, typed
+from kitchen_core._ops.vae.conv3d import result_shape
+from kitchen_core._ops.vae.volumes import empty_volume
+from kitchen_core._sdk import DTYPE_CODES, MATRIX_ISAS, Gpu, Kernel, every_tile
+from kitchen_vae._tensors import RUN, packed_copy, strided, typed, with_out
 
 # For tests and tuning: the index of a tile to use instead of the chosen one.
 forced_tile = -1
@@ -98,3 +98,16 @@ def torch_is_faster(
     # At its favourite widths it draws level, unless it needs another pass for what the kernel fuses.
     fused = bias is not None or residual is not None or padding[::2] != padding[1::2]
     return not fused and filters % 128 == 0 and channels % 64 == 0
+
+
+KERNELS = with_out(
+    Kernel(
+        op="fp16_conv3d",
+        family="conv3d",
+        run=convolve,
+        declines=declines,
+        torch_is_faster=torch_is_faster,
+        isas=MATRIX_ISAS,
+        variants=every_tile,
+    )
+)

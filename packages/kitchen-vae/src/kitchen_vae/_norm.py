@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kitchen_core._ops.norm3d import stats_shape
-from kitchen_core._plugin import DTYPE_CODES, Gpu
-from kitchen_vae._tensors import RUN, aligned, strided, typed, volume
+from kitchen_core._ops.vae.norm3d import stats_shape
+from kitchen_core._sdk import DTYPE_CODES, Gpu, Kernel
+from kitchen_vae._tensors import RUN, aligned, strided, typed, volume, with_out
 
 # One block takes the RMS of a pixel, with a thread for each run of channels.
 _THREADS = 256
@@ -78,3 +78,12 @@ def rms_norm_declines(_gpu: Gpu, x: Tensor, *args: Any) -> str | None:
     if channels > (_THREADS if channels % RUN else _THREADS * RUN):
         return f"the kernel takes up to {_THREADS} channels, or a multiple of {RUN} up to {_THREADS * RUN}"
     return _too_large(x, args[3])
+
+
+KERNELS = [
+    Kernel(op="group_norm_stats3d", family="norm3d", run=stats, declines=stats_declines),
+    *with_out(
+        Kernel(op="group_norm_silu_pad3d", family="norm3d", run=group_norm, declines=group_norm_declines)
+    ),
+    *with_out(Kernel(op="rms_norm_silu_pad3d", family="norm3d", run=rms_norm, declines=rms_norm_declines)),
+]

@@ -1,12 +1,13 @@
 """Brings tensors into the form that the kernels read: see `Volume` in csrc/volume.h."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from kitchen_core._ops.volumes import empty_volume
-from kitchen_core._plugin import DTYPE_CODES, Gpu
+from kitchen_core._ops.vae.volumes import empty_volume
+from kitchen_core._sdk import DTYPE_CODES, Gpu, Kernel
 
 # A multiple of this many channels moves in 16-byte accesses.
 RUN = 8
@@ -59,3 +60,8 @@ def into_out(run: Callable[..., None]) -> Callable[..., None]:
             out.copy_(target)
 
     return run_into
+
+
+def with_out(kernel: Kernel) -> list[Kernel]:
+    """A VolumeOp's two kernels."""
+    return [kernel, replace(kernel, op=f"{kernel.op}_out", run=into_out(kernel.run), variants=None)]

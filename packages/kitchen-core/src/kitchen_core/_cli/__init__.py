@@ -10,21 +10,21 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from kitchen_core import _discovery
 from kitchen_core._cli import bench, demo, doctor, selftest
+from kitchen_core._machine import discovery
 
 GROUP = "kitchen.commands"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="kitchen", description="Fast kernels for diffusion models.")
-    parser.add_argument("--version", action="version", version=_discovery.VERSION)
+    parser.add_argument("--version", action="version", version=discovery.VERSION)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (doctor, demo, selftest, bench):
         command.register(subparsers)
     for entry in metadata.entry_points(group=GROUP):
         try:
-            _discovery.load(entry)(subparsers)
+            discovery.load(entry)(subparsers)
         except Exception as error:  # A damaged wheel must not take `kitchen doctor` down with it.
             print(f"kitchen: skipping the commands of {entry.value}: {error}", file=sys.stderr)
     arguments = parser.parse_args(argv)

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 import kitchen_core
-from kitchen_core import _platform
-from kitchen_core._block import H3, Block, Widths
+from kitchen_core._base.rounding import ceil_div
 from kitchen_core._cli import options
-from kitchen_core._op import recording
-from kitchen_core._platform import Device
+from kitchen_core._cli.block import H3, Block, Widths
+from kitchen_core._engine.calling import recording
+from kitchen_core._machine import platform
+from kitchen_core._machine.device_option import Subparsers, add_device, chosen_device
+from kitchen_core._machine.platform import Device
 
 _SMALL = Widths(hidden=512, heads=4, head_dim=128, mlp=1024)
 _SMALL_TOKENS = 1024
@@ -23,16 +25,16 @@ _TOKENS_PER_MULTIPROCESSOR = 512
 _MOST_TOKENS = 32768
 
 
-def register(subparsers: options.Subparsers) -> None:
+def register(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser("demo", help="run a quantized transformer block against plain PyTorch")
     parser.add_argument("--tokens", type=options.positive, help="default: as many as fit, up to 32768")
-    options.add_device(parser)
+    add_device(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device = options.chosen_device(arguments.device)
-    place = _platform.current.torch_device(device) if device else torch.device("cpu")
+    device = chosen_device(arguments.device)
+    place = platform.current.torch_device(device) if device else torch.device("cpu")
     widths, tokens, dtype = _SMALL, _SMALL_TOKENS, torch.float32
     if device is None:
         print("There is no GPU, so this is a small block on the references, and its times mean little.")
@@ -100,7 +102,7 @@ def _compare(widths: Widths, tokens: int, dtype: torch.dtype, place: torch.devic
 
 def _video_like(tokens: int, width: int) -> Tensor:
     """Runs of 256 tokens resemble each other, as a video's patches do. Noise has no sparsity to find."""
-    scenes = torch.randn(-(-tokens // 256), width).repeat_interleave(256, dim=0)[:tokens]
+    scenes = torch.randn(ceil_div(tokens, 256), width).repeat_interleave(256, dim=0)[:tokens]
     return (0.8 * scenes + 0.6 * torch.randn(tokens, width))[None]
 
 

@@ -7,18 +7,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from kitchen_core import _diagnosis
-from kitchen_core._cli import options
+from kitchen_core._cli import diagnosis
+from kitchen_core._machine.device_option import Subparsers
 
 
-def register(subparsers: options.Subparsers) -> None:
+def register(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser("doctor", help="say what each op runs on, and how to get what is missing")
     parser.add_argument("--json", action="store_true", help="print the same as JSON")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report = _diagnosis.diagnose()
+    report = diagnosis.diagnose()
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
     return 0
 

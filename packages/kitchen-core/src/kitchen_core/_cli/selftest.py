@@ -4,21 +4,23 @@ import argparse
 import time
 from collections import Counter, defaultdict
 
-from kitchen_core import _diagnosis, _discovery, _platform, _verify
-from kitchen_core._cli import doctor, options
-from kitchen_core._op import ops
-from kitchen_core._platform import Device
-from kitchen_core._plugin import Gpu, UnavailableError
+from kitchen_core._cli import diagnosis, doctor
+from kitchen_core._engine import verification
+from kitchen_core._engine.declaration import declared
+from kitchen_core._machine import discovery, platform
+from kitchen_core._machine.device_option import Subparsers
+from kitchen_core._machine.platform import Device
+from kitchen_core._machine.plugin import Gpu, UnavailableError
 
 
-def register(subparsers: options.Subparsers) -> None:
+def register(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser("selftest", help="check every kernel against its reference on each GPU")
     parser.set_defaults(run=run)
 
 
 def run(_arguments: argparse.Namespace) -> int:
-    print(doctor.heading(_diagnosis.system()))
-    devices = _platform.current.devices()
+    print(doctor.heading(diagnosis.system()))
+    devices = platform.current.devices()
     if not devices:
         print("\ntorch sees no GPU, so no kernel was checked. `kitchen doctor` says why.")
         return 0
@@ -35,10 +37,10 @@ def run(_arguments: argparse.Namespace) -> int:
 def _check_device(device: Device) -> Counter[bool]:
     print(f"\nGPU {device.index}: {device.name}, {device.target}, {device.multiprocessors} multiprocessors")
     outcomes: Counter[bool] = Counter()
-    for wheel, reason in _discovery.skipped.items():
+    for wheel, reason in discovery.skipped.items():
         print(f"  {wheel}: FAILED to load: {reason}")
         outcomes[False] += 1
-    for wheel, plugin in sorted(_discovery.plugins.items()):
+    for wheel, plugin in sorted(discovery.plugins.items()):
         try:
             gpu = plugin.gpu(device)
         except UnavailableError as error:
@@ -59,9 +61,11 @@ def _check_wheel(gpu: Gpu) -> Counter[bool]:
         print(f"    {family:<24}", end="", flush=True)
         began = time.perf_counter()
         try:
-            findings = [each for kernel in kernels for each in _verify.check(ops[kernel.op], kernel, gpu)]
+            findings = [
+                each for kernel in kernels for each in verification.check(declared[kernel.op], kernel, gpu)
+            ]
         except RuntimeError as error:  # Memory is full, or an earlier fault has left the device unusable.
-            print(f"FAILED to start: {_verify.summary(error)}")
+            print(f"FAILED to start: {verification.summary(error)}")
             outcomes[False] += 1
             continue
         failures = [finding for finding in findings if not finding.passed]

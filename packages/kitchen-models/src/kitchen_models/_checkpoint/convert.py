@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from kitchen_core import _checks
+from kitchen_core._sdk import checks
 from kitchen_models._checkpoint import policy, writer
 from kitchen_models._checkpoint.container import TensorInfo
 from kitchen_models._checkpoint.descriptors import Layer, key_of
@@ -57,7 +57,7 @@ def convert_checkpoint(
     `to` is "int8-convrot", "fp8" or "bf16". Sensitive layers are left alone unless a shell-style pattern in
     `include` matches them; those that match `exclude` always are. `target` is replaced whole, or not at all.
     """
-    _checks.one_of("convert_checkpoint", "to", to, TARGETS)
+    checks.one_of("convert_checkpoint", "to", to, TARGETS)
     include, exclude = ([value] if isinstance(value, str) else value for value in (include, exclude))
     target = Path(target)
     with Contents(source) as contents, torch.no_grad(), torch.device("cpu"):

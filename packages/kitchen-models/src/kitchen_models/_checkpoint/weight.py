@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import kitchen_core as ck
-from kitchen_core._ops.codes import SCALE_FLOOR
+from kitchen_core._sdk import SCALE_FLOOR
 
 FORMAT_NAMES = {
     torch.int8: "int8_tensorwise",

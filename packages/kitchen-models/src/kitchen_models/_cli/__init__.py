@@ -1,6 +1,6 @@
 """This wheel's subcommands of `kitchen`."""
 
-from kitchen_core._cli.options import Subparsers
+from kitchen_core._sdk import Subparsers
 from kitchen_models._cli import convert, inspect
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kitchen_core._cli.options import Subparsers
+from kitchen_core._sdk import Subparsers
 from kitchen_models._checkpoint.convert import TARGETS, convert_checkpoint
 from kitchen_models._checkpoint.errors import CheckpointError
 from kitchen_models._cli import output

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 import kitchen_core as ck
-from kitchen_core import _platform
-from kitchen_core._cli.options import Subparsers, add_device, chosen_device
+from kitchen_core._sdk import Subparsers, add_device, chosen_device, platform
 from kitchen_models._checkpoint import policy, writer
 from kitchen_models._checkpoint.convert import format_of
 from kitchen_models._checkpoint.errors import CheckpointError
@@ -58,7 +57,7 @@ def _report(contents: Contents, arguments: argparse.Namespace) -> int:
     output.line(
         f"device: {gpu.name} ({gpu.target}, {output.size(gpu.memory_bytes)})" if gpu else "device: CPU"
     )
-    device = _platform.current.torch_device(gpu) if gpu else torch.device("cpu")
+    device = platform.current.torch_device(gpu) if gpu else torch.device("cpu")
 
     explained = cache(_explain)
     groups: dict[tuple[str, str], list[int]] = defaultdict(list)

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 
-from kitchen_core import _checks
+from kitchen_core._sdk import checks, torch_private
 from kitchen_models._attention import Attention, Router, Routing
 from kitchen_models._diffusers import transformer
 from kitchen_models._diffusers import vae as vae_modules
@@ -44,12 +43,12 @@ def optimize(
     """
     import diffusers
 
-    _checks.one_of(_OP, "linears", linears, (*FORMATS, None))
-    _checks.one_of(_OP, "vae", vae, (True, False))
+    checks.one_of(_OP, "linears", linears, (*FORMATS, None))
+    checks.one_of(_OP, "vae", vae, (True, False))
     if not linears and (include or exclude):
-        _checks.refuse(_OP, "include or exclude", "given", "left out when linears is None")
+        checks.refuse(_OP, "include or exclude", "given", "left out when linears is None")
     if attention is not None and not isinstance(attention, Attention):
-        _checks.refuse(_OP, "attention", repr(attention), "a kitchen_models.Attention, or None")
+        checks.refuse(_OP, "attention", repr(attention), "a kitchen_models.Attention, or None")
     denoisers, vaes = _models_of(target)
     vaes = vaes if vae else {}
     models = denoisers | vaes
@@ -59,7 +58,7 @@ def optimize(
         for prefix, model in denoisers.items():
             if _timestep_position(model) is None:
                 allowed = f"0, since {prefix or type(model).__name__} takes no `timestep` to count"
-                _checks.refuse(_OP, "attention.dense_steps", attention.dense_steps, allowed)
+                checks.refuse(_OP, "attention.dense_steps", attention.dense_steps, allowed)
 
     before = size_bytes(models.values())
     changed: dict[str, str] = {}
@@ -88,7 +87,7 @@ def _models_of(target: Any) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]
         return ({}, {"": target}) if hasattr(target, "decode") else ({"": target}, {})
     components = getattr(target, "components", None)
     if not isinstance(components, dict):
-        _checks.refuse(_OP, "target", f"of type {type(target).__name__}", "a diffusers pipeline or model")
+        checks.refuse(_OP, "target", f"of type {type(target).__name__}", "a diffusers pipeline or model")
     modules = {name: module for name, module in components.items() if isinstance(module, nn.Module)}
     denoisers = {name: m for name, m in modules.items() if "transformer" in name or "unet" in name}
     return denoisers, {name: m for name, m in modules.items() if name.endswith("vae")}
@@ -96,11 +95,11 @@ def _models_of(target: Any) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]
 
 def _check_untouched(prefix: str, model: nn.Module) -> None:
     if hasattr(model, "_orig_mod"):
-        _checks.refuse(_OP, prefix or "the model", "compiled", "optimized first and compiled afterwards")
+        checks.refuse(_OP, prefix or "the model", "compiled", "optimized first and compiled afterwards")
     check_blocks_not_offloaded(_OP, prefix, model)
     for name, module in model.named_modules(prefix=prefix):
         if module is not model and has_foreign_forward(module):
-            _checks.refuse(_OP, name, "patched by other code", "running its class's own forward")
+            checks.refuse(_OP, name, "patched by other code", "running its class's own forward")
 
 
 def _fuse_vae(prefix: str, model: nn.Module, kept: dict[str, str]) -> dict[str, str]:
@@ -150,7 +149,7 @@ class _StepCounter:
         self.router, self.position = router, position
 
     # torch.compiler.disable, but without importing the compiler along with this module.
-    @_disable_dynamo
+    @torch_private.never_compiled
     def __call__(self, _model: nn.Module, args: Any, kwargs: Any) -> None:
         time = kwargs["timestep"] if "timestep" in kwargs else args[self.position]
         # Conditioning tokens may have a fixed time of their own, at either end of the range.

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from kitchen_core import _checks
+from kitchen_core._sdk import FLOATS, checks
 from kitchen_models._checkpoint.errors import CheckpointError
 from kitchen_models._checkpoint.reader import Checkpoint
 from kitchen_models._checkpoint.weight import QuantizedWeight
@@ -48,8 +48,8 @@ def from_single_file(
     from diffusers import ModelMixin
 
     if not (isinstance(model_class, type) and issubclass(model_class, ModelMixin)):
-        _checks.refuse(_OP, "model_class", repr(model_class), "a diffusers model class")
-    _checks.one_of(_OP, "dtype", dtype, _checks.FLOATS)
+        checks.refuse(_OP, "model_class", repr(model_class), "a diffusers model class")
+    checks.one_of(_OP, "dtype", dtype, FLOATS)
     convert = _converter_of(model_class)
     options = set(inspect.signature(convert).parameters if convert else ()) - {
         "checkpoint",
@@ -57,7 +57,7 @@ def from_single_file(
         "kwargs",
     }
     for name in converter_options.keys() - options:
-        _checks.refuse(_OP, "a keyword", repr(name), _checks.either(["subfolder", "dtype", *sorted(options)]))
+        checks.refuse(_OP, "a keyword", repr(name), checks.either(["subfolder", "dtype", *sorted(options)]))
     builder: Any = model_class
     with Checkpoint(path) as checkpoint:
         if not isinstance(config, Mapping):

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import kitchen_core as ck
+from kitchen_core._sdk import worth_calling
 from kitchen_models._diffusers.override import class_name, override, stock_forward
-from kitchen_models._kernels import worth_calling
 
 # Qwen-Image's VAE is Wan's under other names.
 _FAMILIES = ("Wan", "QwenImage", "MiniMaxH3Video")

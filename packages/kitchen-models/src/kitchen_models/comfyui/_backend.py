@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import re
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -12,21 +11,10 @@ import torch
 from torch import Tensor
 
 import kitchen_core as ck
-from kitchen_core import _functions
+from kitchen_core._sdk import public_functions
 from kitchen_models.comfyui._offer import declines, offer
 
 NAME = "kitchen"
-
-# comfy-kitchen's registry has second names for some forms of a function.
-_SECOND_NAMES: dict[str, tuple[str, dict[str, Any]]] = {
-    "fp16_conv3d_out": ("fp16_conv3d", {}),
-    "group_norm_silu_pad3d_out": ("group_norm_silu_pad3d", {}),
-    "int8_linear_tiled_weight": ("int8_linear", {"weight_tiled": True}),
-}
-# For these it tells the compiler that each result is laid out like its input, and the compiler checks.
-_LAID_OUT_LIKE_INPUT = re.compile(
-    r".*_rope.*[^_]|.*_rope|.*adaln|.*_per_tensor_fp8|quantize_int8_(row|tensor)wise|dequantize_int8_simple.*"
-)
 
 
 def replace(undo: ExitStack, owner: object, name: str, value: object) -> None:
@@ -55,10 +43,13 @@ def _keeping_layout(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def register(undo: ExitStack, peer: Any, served: Collection[str]) -> None:
     """Become the first backend in the registry, for the functions in `served`."""
-    functions = {name: function for name, function in _functions.public().items() if name in served}
-    for second, (name, keywords) in _SECOND_NAMES.items():
-        if name in served:
-            functions[second] = functools.partial(functions[name], **keywords)
+    functions: dict[str, Callable[..., Any]] = {}
+    for name in served:
+        listed = public_functions[name]
+        functions[name] = listed.call
+        functions |= {
+            alias: functools.partial(listed.call, **given) for alias, given in listed.aliases.items()
+        }
 
     def constraints(function: Callable[..., Any]) -> Any:
         def rule(kwargs: Mapping[str, Any]) -> Any:
@@ -76,8 +67,9 @@ def register(undo: ExitStack, peer: Any, served: Collection[str]) -> None:
         return [name for name in peer.registry.selection_state()[0] if name != NAME]
 
     capabilities = {name: constraints(function) for name, function in functions.items()}
-    for name in filter(_LAID_OUT_LIKE_INPUT.fullmatch, functions):
-        functions[name] = _keeping_layout(functions[name])
+    for name in served:
+        if public_functions[name].peer_keeps_layout:
+            functions[name] = _keeping_layout(functions[name])
     priority = [NAME, *others()]
     undo.callback(withdraw)
     peer.registry.register(NAME, SimpleNamespace(**functions), capabilities)

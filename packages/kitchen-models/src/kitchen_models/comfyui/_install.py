@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from fnmatch import fnmatchcase
 
 import kitchen_core as ck
-from kitchen_core import _functions, _op, _platform
+from kitchen_core._sdk import platform, public_functions
 from kitchen_models.comfyui import _backend, _gates
 from kitchen_models.comfyui._offer import missing_kernel
 
@@ -51,10 +51,10 @@ def uninstall() -> None:
 def _install() -> str:
     if is_turned_off():
         return "off (KITCHEN_COMFYUI)"
-    gpus = _platform.current.devices()
+    gpus = platform.current.devices()
     if not gpus:
         return "off, as torch sees no GPU"
-    functions = [name for name in _functions.public() if _functions.main_op(name) in _op.ops]
+    functions = [name for name, function in public_functions.items() if function.op]
     skipped, unknown = _skipped(functions)
     wanted = [name for name in functions if name not in skipped]
     by_gpu = {gpu: {name for name in wanted if not missing_kernel(name, gpu)} for gpu in gpus}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kitchen_core import _checks
+from kitchen_core._sdk import checks
 from kitchen_models._attention import Attention, Router
 from kitchen_models.comfyui._install import is_turned_off
 
@@ -109,9 +109,9 @@ class KitchenAttention:
         sparse_from: int = Attention.sparse_from,
         int8_from: int = Attention.int8_from,
     ) -> tuple[Any]:
-        _checks.one_of("KitchenAttention", "attention", attention, _KINDS)
+        checks.one_of("KitchenAttention", "attention", attention, _KINDS)
         if not 0 <= dense_fraction <= 1:
-            _checks.refuse("KitchenAttention", "dense_fraction", repr(dense_fraction), "from 0 to 1")
+            checks.refuse("KitchenAttention", "dense_fraction", repr(dense_fraction), "from 0 to 1")
         if is_turned_off():
             return (model,)
         sparse, first_sigma = None, 0.0

@@ -1,0 +1,52 @@
+"""Every use of torch's private names, so that a new release of torch has one file to break."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["tree_leaves", "tree_map_only"]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+is_functional_tensor: Callable[[Tensor], bool] = torch._is_functional_tensor
+scaled_mm: Callable[..., Tensor] = torch._scaled_mm
+
+
+def torch_is_watching() -> bool:
+    """Whether a dispatch mode, a tracer or a function transform expects to see each op."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
+def without_autocast() -> AbstractContextManager[Any]:
+    """On every kind of device at once."""
+    return torch._C._DisableAutocast()
+
+
+def raw_stream(device_index: int) -> int:
+    """The current stream's handle, at a tenth of the cost of `torch.cuda.current_stream`."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def schema_parameters(overload: Any) -> list[torch.Argument]:
+    return overload._schema.arguments
+
+
+# The public forms of these two take a second to import the compiler.
+
+
+def assume_constant_result(function: _Function) -> _Function:
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def never_compiled(function: _Function) -> _Function:
+    return _disable_dynamo(function)  # type: ignore[return-value]

@@ -1,0 +1,21 @@
+"""The table of benchmarks. Each module here has a list `CASES`."""
+
+import importlib
+import pkgutil
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from kitchen_core._cli.benchmark.case import Case
+
+
+def select(patterns: Sequence[str] = ()) -> list[Case]:
+    """The cases whose name holds any of the patterns, or all of them."""
+    modules = [
+        importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)
+    ]
+    return [
+        case
+        for module in modules
+        for case in module.CASES
+        if any(fnmatchcase(case.name, f"*{pattern}*") for pattern in patterns or ["*"])
+    ]

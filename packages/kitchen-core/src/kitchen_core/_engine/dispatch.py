@@ -1,0 +1,150 @@
+"""Decides, call by call, between an op's kernel and its reference."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from kitchen_core._base.errors import NoCapableBackendError
+from kitchen_core._base.torch_private import assume_constant_result
+from kitchen_core._base.variables import is_strict
+from kitchen_core._engine import selection
+from kitchen_core._engine.declaration import Declaration, declared
+from kitchen_core._engine.warning import warn_once
+from kitchen_core._machine import discovery, install_commands, platform
+from kitchen_core._machine.platform import Device
+from kitchen_core._machine.plugin import Gpu, Kernel, Plugin, UnavailableError
+
+
+class Choice(NamedTuple):
+    backend: str
+    reason: str
+    # The reference stands in for a kernel that should have run: warn, or raise under KITCHEN_STRICT.
+    fallback: bool = False
+    kernel: Kernel | None = None
+    gpu: Gpu | None = None
+
+
+_NO_KERNELS_HERE = Choice("eager", "this kind of device has no kernels")
+_CHOSEN = Choice("eager", "the backend selection puts it first")
+_TORCH_IS_FASTER = Choice("eager", "PyTorch is faster than the kernel on this device")
+
+_kernel_choices: dict[tuple[Declaration, Device], Choice] = {}
+# Why each disabled family was disabled. What was decided before the last of them may be out of date.
+failures: frozenset[str] = frozenset()
+
+
+def kernel_choice(op: Declaration, device: Device) -> Choice:
+    """The kernel of `op` on `device`, whatever the arguments. Raises UnavailableError if it has none."""
+    choice = _kernel_choices.get((op, device))
+    if choice is None:
+        choice = _kernel_choices[op, device] = _find_kernel(op, device)
+    return choice
+
+
+def why_no_kernel(op: Declaration, device: Device) -> str | None:
+    """None if `op` has a kernel on `device`."""
+    try:
+        kernel_choice(op, device)
+    except UnavailableError as error:
+        return str(error)
+    return None
+
+
+@assume_constant_result
+def worth_calling(op: str, place: torch.device) -> bool:
+    """For a model, whose own 16-bit ops beat our fp32 references.
+
+    False, with one warning, on a GPU that has no kernel for the op. Under KITCHEN_STRICT the op raises.
+    """
+    device = platform.current.device_of(torch.empty(0, device=place))
+    reason = device and why_no_kernel(declared[op], device)
+    if not reason or is_strict():
+        return True
+    warn_once(f"the model uses PyTorch in place of {op}: {reason}")
+    return False
+
+
+def plugin_of(wheel: str) -> Plugin:
+    if wheel in discovery.skipped:
+        fix = install_commands.install("kitchen-core", wheel, replace=True)
+        raise UnavailableError(f"{wheel} was skipped: {discovery.skipped[wheel]}", fix)
+    if wheel not in discovery.plugins:
+        raise UnavailableError(f"{wheel} is not installed", install_commands.install(wheel))
+    return discovery.plugins[wheel]
+
+
+def _find_kernel(op: Declaration, device: Device) -> Choice:
+    if op.name not in discovery.kernels:
+        raise UnavailableError(f"{plugin_of(op.wheel).wheel} has no {op.name} kernel")
+    plugin, kernel = discovery.kernels[op.name]
+    gpu = plugin.gpu(device)
+    if gpu.isa not in kernel.isas:
+        raise UnavailableError(f"{plugin.wheel} has no {op.name} kernel for {gpu.isa} ({device.target})")
+    if kernel.family in gpu.disabled:
+        raise UnavailableError(gpu.disabled[kernel.family])
+    return Choice(device.backend, f"{plugin.wheel}, built for {gpu.code_target}", False, kernel, gpu)
+
+
+def disable(gpu: Gpu, family: str, failure: str) -> None:
+    """Send a family's ops to their references on this device, with one warning for them all."""
+    global failures
+    reason = (
+        f"the {family} kernels of {gpu.plugin.wheel} failed their check on {gpu.device.name} "
+        f"({gpu.device.target}) and are disabled: {failure}"
+    )
+    gpu.disabled[family] = reason
+    failures |= {reason}
+    _kernel_choices.clear()
+    warn_once(f"{reason}. The slower references run instead. Please report the output of `kitchen selftest`.")
+
+
+def choose(op: Declaration, args: Sequence[Any]) -> Choice:
+    """What runs this call. The first argument of every op is a tensor, and its device decides."""
+    device = platform.current.device_of(args[0])
+    forced = selection.override.backend
+    order = (forced, *selection.priority) if forced else selection.priority
+    eager = _CHOSEN if device else _NO_KERNELS_HERE
+    reasons: dict[str, str] = {}
+    for backend in order:
+        if backend in selection.disabled:
+            reasons[backend] = "it is disabled"
+        elif backend == "eager":
+            return eager
+        elif device and backend == device.backend:
+            choice = _offer_to_kernel(op, device, args)
+            if choice.kernel is None:
+                eager, reasons[backend] = choice, choice.reason
+            elif backend != forced and _eager_is_better(choice, order, args):
+                return _TORCH_IS_FASTER
+            else:
+                return choice
+    reasons.setdefault("eager", "it is not in the priority list")
+    raise NoCapableBackendError(op.name, reasons)
+
+
+def _offer_to_kernel(op: Declaration, device: Device, args: Sequence[Any]) -> Choice:
+    try:
+        choice = kernel_choice(op, device)
+    except UnavailableError as error:
+        return Choice("eager", str(error), fallback=True)
+    assert choice.kernel
+    reason = choice.kernel.declines and choice.kernel.declines(choice.gpu, *args)
+    return Choice("eager", reason, fallback=True) if reason else choice
+
+
+def _eager_is_better(choice: Choice, order: Sequence[str], args: Sequence[Any]) -> bool:
+    assert choice.kernel
+    faster = choice.kernel.torch_is_faster
+    if faster is None or "eager" not in order or "eager" in selection.disabled:
+        return False
+    return faster(choice.gpu, *args)
+
+
+def report_fallback(op: Declaration, args: Sequence[Any], reason: str) -> None:
+    if is_strict():
+        device = platform.current.device_of(args[0])
+        assert device
+        raise NoCapableBackendError(op.name, {device.backend: reason, "eager": "KITCHEN_STRICT is set"})
+    if reason not in failures:
+        warn_once(f"{op.name} runs on its slower reference: {reason}")

@@ -1,0 +1,45 @@
+"""What a call looks like: all that its checks, its backend and its launches depend on."""
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kitchen_core._engine import dispatch, selection
+from kitchen_core._machine import platform
+
+# No kernel asks more of an address.
+_ALIGNMENT = 16
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype})
+
+
+def is_plain(value: Any, grad_enabled: bool) -> bool:
+    """Whether this is a tensor whose memory tells all: no subclass, no gradient, no pending negation."""
+    return type(value) in _PLAIN_TYPES and not ((grad_enabled and value.requires_grad) or value.is_neg())
+
+
+def signature(function: Hashable, args: Iterable[Any]) -> tuple[Hashable, ...] | None:
+    """A key for caches. None unless the arguments are plain tensors on a GPU, scalars, and lists of those."""
+    key = [function, selection.override.backend, selection.priority, selection.disabled, dispatch.failures]
+    return tuple(key) if _describe(args, key, torch.is_grad_enabled()) else None
+
+
+def _describe(values: Iterable[Any], key: list[Hashable], grad_enabled: bool) -> bool:
+    for value in values:
+        kind = type(value)
+        if kind in _SCALARS:
+            key += kind, value  # 256.0 equals 256, but fails a check that 256 passes.
+        elif is_plain(value, grad_enabled):
+            device = platform.current.device_of(value)
+            if device is None:
+                return False
+            key.append((device, value.dtype, value.shape, value.stride(), value.data_ptr() % _ALIGNMENT))
+        elif isinstance(value, (tuple, list)):
+            key += kind, len(value)
+            if not _describe(value, key, grad_enabled):
+                return False
+        else:
+            return False
+    return True

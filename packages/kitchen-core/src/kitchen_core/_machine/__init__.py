@@ -1,0 +1,1 @@
+"""The GPUs, their runtime, and the wheels that hold kernels for them."""

@@ -1,0 +1,156 @@
+"""What a kernel wheel declares through its entry point, and what its kernels are handed."""
+
+import importlib
+import importlib.util
+import json
+import zlib
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kitchen_core._machine import install_commands, launch_trace, platform
+from kitchen_core._machine.platform import Device
+
+# Instruction families, as shared/cmake/targets.json and kitchen/types.h name them.
+ISAS = ("gfx10.3", "gfx11", "gfx12", "nvidia")
+MATRIX_ISAS = ("gfx11", "gfx12", "nvidia")
+
+
+class UnavailableError(Exception):
+    """A wheel cannot serve a device. `fix` is the command that mends it, where one does."""
+
+    def __init__(self, reason: str, fix: str | None = None) -> None:
+        super().__init__(f"{reason} (fix: {fix})" if fix else reason)
+        self.reason = reason
+        self.fix = fix
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kernel:
+    """A wheel's implementation of one op. `args` are the op's, checked, in its schema's order."""
+
+    op: str
+    # Kernels that share their device code. The first-use check passes or disables a family as a whole.
+    family: str
+    # run(gpu, outputs, *args) fills `outputs`.
+    run: Callable[..., None]
+    # declines(gpu, *args) gives the reason why valid input is beyond this kernel, or None.
+    declines: Callable[..., str | None] | None = None
+    # torch_is_faster(gpu, *args) makes the reference the default, without a warning.
+    torch_is_faster: Callable[..., bool] | None = None
+    isas: Collection[str] = ISAS
+    # Whenever `run` hands its launchers only the tensors that it was given, it does nothing but launch.
+    replayable: bool = False
+    # variants(gpu) lists keyword arguments of `run` that force the device kernels which models get and tiny
+    # samples do not. A check runs every sample under each.
+    variants: "Callable[[Gpu], Iterable[Mapping[str, Any]]] | None" = None
+
+
+def every_tile(gpu: "Gpu") -> list[dict[str, int]]:
+    """The variants of a `run` that takes an index into its launchers' tiles."""
+    return [{"tile": tile} for tile in range(gpu.launchers.PORTABLE_TILES)]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Plugin:
+    """A wheel's manifest. Making one reads no file and loads no native code."""
+
+    package: str
+    # The `_sdk.INTERFACE` that the wheel was written for, as a literal.
+    interface: int
+    kernels: Sequence[Kernel]
+    _gpus: "dict[Device, Gpu]" = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def wheel(self) -> str:
+        return self.package.replace("_", "-")
+
+    @cached_property
+    def code_folder(self) -> Path:
+        # Found by the launchers' module, since an editable install keeps the Python files elsewhere.
+        spec = importlib.util.find_spec(f"{self.package}._launchers")
+        if spec is None or spec.origin is None:
+            raise UnavailableError(f"{self.wheel} has no launchers for this Python", self.reinstall_command())
+        return Path(spec.origin).parent / "code"
+
+    @cached_property
+    def index(self) -> dict[str, Any]:
+        """What the build recorded: see `write_index` in shared/cmake/targets.py."""
+        try:
+            return json.loads((self.code_folder / "index.json").read_text(encoding="utf-8"))
+        except (OSError, ValueError) as error:
+            raise UnavailableError(f"{self.wheel} is damaged: {error}", self.reinstall_command()) from error
+
+    def reinstall_command(self) -> str:
+        return install_commands.install(self.wheel, replace=True)
+
+    def code_target(self, device: Device) -> str:
+        """The built target that runs on `device`: its own, or else its family's generic one."""
+        built = self.index["built"]
+        matches = [name for name, entry in built.items() if device.target in (name, *entry["runs_on"])]
+        if matches:
+            return min(matches, key=lambda name: len(built[name]["runs_on"]))
+        wanted = self.index["buildable"].get(device.target)
+        if wanted is None:
+            raise UnavailableError(f"Kitchen has no kernels for {device.target}")
+        raise UnavailableError(
+            f"{self.wheel} was built for {', '.join(built)}, not for {device.target}",
+            install_commands.install(self.wheel, targets=[*built, wanted]),
+        )
+
+    def gpu(self, device: Device) -> "Gpu":
+        """This wheel on `device`. Raises UnavailableError, which is never cached."""
+        return self._gpus.get(device) or self._gpus.setdefault(device, Gpu(self, device))
+
+
+class Gpu:
+    """One wheel's launchers, bound to one device. Each code object loads at its first launch."""
+
+    def __init__(self, plugin: Plugin, device: Device) -> None:
+        self.device = device
+        self.code_target = plugin.code_target(device)
+        self.isa: str = plugin.index["built"][self.code_target]["isa"]
+        if device.wave_size != plugin.index["wave_size"]:
+            raise UnavailableError(
+                f"{plugin.wheel} was built for waves of {plugin.index['wave_size']} lanes, "
+                f"and {device.name} runs {device.wave_size}"
+            )
+        try:
+            self.launchers = importlib.import_module(f"{plugin.package}._launchers")
+        except ImportError as error:
+            raise UnavailableError(
+                f"the launchers of {plugin.wheel} do not load: {error}", plugin.reinstall_command()
+            ) from error
+        try:
+            self._context = self.launchers.Context(
+                platform.current.runtime_library(device),
+                device.index,
+                ISAS.index(self.isa),
+                self.code_target,
+                device.multiprocessors,
+                partial(_read_image, plugin.code_folder / self.code_target),
+            )
+        except (OSError, RuntimeError) as error:
+            runtime = f"HIP {torch.version.hip}" if torch.version.hip else device.backend
+            raise UnavailableError(f"torch's {runtime} runtime cannot be used: {error}") from error
+        self.plugin = plugin
+        self.kernels = [kernel for kernel in plugin.kernels if self.isa in kernel.isas]
+        # Families that have not passed the first-use check. No AMD target has been run on hardware.
+        self.untrusted = {kernel.family for kernel in self.kernels if device.backend == "hip"}
+        # The reason, by family.
+        self.disabled: dict[str, str] = {}
+
+    def launch(self, launcher: str, *args: Any) -> Any:
+        """Call a launcher on the device's current stream. Tensors, and None, become addresses."""
+        bound = partial(getattr(self.launchers, launcher), self._context)
+        if trace := launch_trace.current.trace:
+            trace.launches.append((bound, self.device, args))
+        return platform.current.launch(bound, self.device, args)
+
+
+def _read_image(folder: Path, image: str) -> bytes:
+    return zlib.decompress((folder / f"{image}.gz").read_bytes(), wbits=zlib.MAX_WBITS | 16)

@@ -1,0 +1,1 @@
+"""The ops of kitchen-attn: RoPE and attention."""

@@ -1,0 +1,38 @@
+"""Whether a device has the attention kernels."""
+
+import torch
+
+from kitchen_core._engine import dispatch
+from kitchen_core._engine.calling import Op
+from kitchen_core._engine.functions import public
+from kitchen_core._machine import platform
+from kitchen_core._ops.attn.attention_plan import MAX_HEAD_DIM
+from kitchen_core._ops.attn.int8_attention import INT8_ATTENTION
+from kitchen_core._ops.attn.sol_attn import SOL_ATTN
+
+DeviceLike = torch.device | str | int | None
+
+
+def _has_kernel(op: Op, wanted: DeviceLike) -> bool:
+    machine = platform.current
+    devices = machine.devices()
+    place = torch.device("cuda", wanted) if isinstance(wanted, int) else wanted and torch.device(wanted)
+    if place:
+        devices = [device for device in devices if place.type in ("cuda", machine.torch_device(device).type)]
+    if place and place.index is not None:
+        index = place.index
+    else:
+        index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    return any(device.index == index and not dispatch.why_no_kernel(op, device) for device in devices)
+
+
+@public(None)
+def int8_attention_is_available(device: DeviceLike = None) -> bool:
+    """Whether `int8_attention` has a kernel on `device`, by default the current GPU."""
+    return _has_kernel(INT8_ATTENTION, device)
+
+
+@public(None)
+def sol_attn_is_available(device: DeviceLike = None, head_dim: int = 128) -> bool:
+    """Whether `sol_attn` has a kernel for `head_dim` on `device`, by default the current GPU."""
+    return 1 <= head_dim <= MAX_HEAD_DIM and _has_kernel(SOL_ATTN, device)

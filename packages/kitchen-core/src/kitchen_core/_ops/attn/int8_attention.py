@@ -1,0 +1,248 @@
+"""Dense attention on INT8 operands, in one step or in two."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kitchen_core._base import checks
+from kitchen_core._base.dtypes import FLOATS
+from kitchen_core._base.rounding import ceil_div
+from kitchen_core._engine.calling import Op
+from kitchen_core._engine.declaration import Sample
+from kitchen_core._engine.functions import public
+from kitchen_core._ops.attn.attention_plan import DENSE_DIMS, MAX_HEAD_DIM, padded_dim
+from kitchen_core._ops.attn.int8_attention_reference import Operands, attend, is_per_key, quantize
+from kitchen_core._ops.attn.key_order import BLOCK
+from kitchen_core._ops.attn.sol_attn import MASK_DTYPES, default_scale
+
+
+@dataclass(frozen=True, eq=False)
+class PrequantizedInt8Attention:
+    """What `prequantize_int8_attention` returns. The tensors' contents are opaque."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    q_scale: Tensor
+    k_scale: Tensor
+    v_scale: Tensor
+    original_head_dim: int
+    input_dtype: torch.dtype
+    attention_scale: float
+    cta_k: int
+    attn_mask: Tensor | None
+    key_bias: Tensor
+    score_shift: Tensor
+    key_len: int
+
+
+def _check_mask(op: str, mask: Tensor | None, scores: Sequence[int], device: torch.device) -> None:
+    if mask is not None:
+        checks.tensor(op, "attn_mask", mask, MASK_DTYPES, device=device)
+        if mask.ndim != 4 or any(n != 1 and n != full for n, full in zip(mask.shape, scores, strict=True)):
+            checks.refuse(
+                op, "attn_mask", f"of shape {tuple(mask.shape)}", f"broadcastable to {tuple(scores)}"
+            )
+
+
+def _check(op: str, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, *_lse: bool) -> None:
+    checks.tensor(op, "q", q, FLOATS, ndim=4)
+    dtypes, device = (q.dtype,), q.device
+    checks.tensor(op, "k", k, dtypes, ndim=4, device=device)
+    batch, heads, rows, channels = q.shape
+    _, key_heads, keys, _ = shape = k.shape
+    if not q.numel() or channels > MAX_HEAD_DIM:
+        allowed = f"(B, H, L, D) with no empty axis and D at most {MAX_HEAD_DIM}"
+        checks.refuse(op, "q", f"of shape {tuple(q.shape)}", allowed)
+    if shape != (batch, key_heads, keys, channels) or not k.numel() or heads % key_heads:
+        allowed = f"of shape ({batch}, Hkv, Lk, {channels}), with Hkv a divisor of {heads} and Lk at least 1"
+        checks.refuse(op, "k", f"of shape {tuple(shape)}", allowed)
+    checks.tensor(op, "v", v, dtypes, shape=shape, device=device)
+    checks.finite(op, "scale", scale)
+    _check_mask(op, mask, (batch, heads, rows, keys), device)
+
+
+def _layout(
+    batch: int, heads: int, rows: int, key_heads: int, keys: int, channels: int
+) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """The shape and dtype of each of the Operands."""
+    dim = padded_dim(channels, DENSE_DIMS)
+    q_tiles, k_tiles = ceil_div(rows, BLOCK), ceil_div(keys, BLOCK)
+    return [
+        ((batch, heads, q_tiles * BLOCK, dim), torch.int8),
+        ((batch, key_heads, k_tiles * BLOCK, dim), torch.int8),
+        ((batch, key_heads, k_tiles * BLOCK, dim), torch.uint8),
+        ((batch, heads, q_tiles * BLOCK), torch.float32),
+        ((batch, key_heads, k_tiles, 4), torch.float32),
+        ((batch, key_heads, 2, dim), torch.float32),
+        ((batch, k_tiles * BLOCK), torch.float32),
+        ((batch, heads, rows), torch.float32),
+    ]
+
+
+def _new_operands(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    batch, heads, rows, channels = q.shape
+    layout = _layout(batch, heads, rows, k.shape[1], k.shape[2], channels)
+    return tuple(q.new_empty(shape, dtype=dtype) for shape, dtype in layout)
+
+
+def _new_results(
+    like: Tensor, shape: Sequence[int], dtype: torch.dtype, return_lse: bool
+) -> tuple[Tensor, Tensor]:
+    lse_shape = (shape[0], shape[1], shape[2] if return_lse else 0)
+    return like.new_empty(shape, dtype=dtype), like.new_empty(lse_shape, dtype=torch.float32)
+
+
+def _reference(
+    outputs: tuple[Tensor, Tensor],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    mask: Tensor | None,
+    _: bool,
+) -> None:
+    operands = Operands(*_new_operands(q, k))
+    quantize(operands, q, k, v, scale, mask)
+    attend(outputs, operands, None if mask is None or is_per_key(mask) else mask, k.shape[2])
+
+
+def _check_operands(op: str, *args: Any) -> None:
+    *tensors, mask, keys, channels, dtype, _ = args
+    operands = Operands(*tensors)
+    checks.tensor(op, "quantized.k", operands.k, [torch.int8], ndim=4)
+    checks.tensor(op, "quantized.score_shift", operands.score_shift, [torch.float32], ndim=3)
+    checks.one_of(op, "quantized.input_dtype", dtype, FLOATS)
+    if not 1 <= channels <= MAX_HEAD_DIM:
+        checks.refuse(op, "quantized.original_head_dim", channels, f"in [1, {MAX_HEAD_DIM}]")
+    (batch, heads, rows), key_heads, device = (
+        operands.score_shift.shape,
+        operands.k.shape[1],
+        operands.k.device,
+    )
+    if not operands.k.numel() or heads % key_heads:
+        checks.refuse(
+            op, "quantized.k", f"of shape {tuple(operands.k.shape)}", f"of heads that divide {heads}"
+        )
+    layout = _layout(batch, heads, rows, key_heads, keys, channels)
+    for name, tensor, (shape, stored) in zip(Operands._fields, operands, layout, strict=True):
+        checks.tensor(op, f"quantized.{name}", tensor, [stored], shape=shape, device=device)
+    _check_mask(op, mask, (batch, heads, rows, keys), device)
+
+
+def _sample_inputs(generator: torch.Generator) -> tuple[Any, ...]:
+    q, k, v = torch.randn(3, 1, 1, 128, 64, generator=generator).half()
+    return q[:, :, :40], k, v, 0.125, None
+
+
+def _samples(generator: torch.Generator) -> Iterator[Sample]:
+    q, k, v, scale, _ = _sample_inputs(generator)
+    yield Sample("masked", (q, k, v, scale, torch.rand(1, 1, 40, 128, generator=generator) < 0.8, True), 0.02)
+
+
+def _operand_samples(generator: torch.Generator) -> Iterator[Sample]:
+    inputs = _sample_inputs(generator)
+    operands = _new_operands(*inputs)
+    quantize(operands, *inputs)
+    yield Sample("two tiles", (*operands, None, 128, 64, torch.float16, True), 0.02)
+
+
+_INPUTS = "Tensor q, Tensor k, Tensor v, float scale, Tensor? attn_mask"
+
+INT8_ATTENTION = Op(
+    f"int8_attention({_INPUTS}, bool return_lse) -> (Tensor, Tensor)",
+    wheel="kitchen-attn",
+    check=_check,
+    outputs=lambda q, *rest: _new_results(q, q.shape, q.dtype, rest[-1]),
+    reference=_reference,
+    samples=_samples,
+)
+PREQUANTIZE = Op(
+    f"prequantize_int8_attention({_INPUTS}) -> ({', '.join(['Tensor'] * len(Operands._fields))})",
+    wheel="kitchen-attn",
+    check=_check,
+    outputs=_new_operands,
+    reference=quantize,
+    samples=lambda generator: [Sample("two tiles", _sample_inputs(generator), 0.005)],
+)
+FROM_PREQUANTIZED = Op(
+    f"int8_attention_from_prequantized({', '.join(f'Tensor {name}' for name in Operands._fields)}, "
+    "Tensor? attn_mask, SymInt keys, SymInt channels, ScalarType dtype, bool return_lse) -> (Tensor, Tensor)",
+    wheel="kitchen-attn",
+    check=_check_operands,
+    outputs=lambda *args: _new_results(args[0], (*args[7].shape, args[10]), *args[11:]),
+    reference=lambda outputs, *args: attend(outputs, Operands(*args[:8]), *args[8:10]),
+    samples=_operand_samples,
+)
+
+
+def _with_defaults(
+    op: str, q: Tensor, scale: float | None, mask: Tensor | None
+) -> tuple[float, Tensor | None]:
+    checks.tensor(op, "q", q, FLOATS, ndim=4)
+    if isinstance(mask, Tensor) and mask.ndim < 4:
+        mask = mask[(None,) * (4 - mask.ndim)]
+    return default_scale(scale, q.shape[3]), mask
+
+
+@public(INT8_ATTENTION)
+def int8_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    attn_mask: Tensor | None = None,
+    return_lse: bool = False,
+) -> Any:
+    """softmax(scale * q k^T + attn_mask) v, with INT8 operands. The result has q's shape and dtype.
+
+    q is (B, Hq, Lq, D), and k and v are (B, Hkv, Lk, D), with Hkv a divisor of Hq and D at most 256.
+    `attn_mask` broadcasts to (B, Hq, Lq, Lk): True keeps a key, and floats are added. A row with no key gives
+    zeros. With `return_lse` the result is (out, lse), where lse is the fp32 (B, Hq, Lq) log-sum-exp.
+    """
+    out, lse = INT8_ATTENTION(
+        q, k, v, *_with_defaults("int8_attention", q, scale, attn_mask), bool(return_lse)
+    )
+    return (out, lse) if return_lse else out
+
+
+@public(PREQUANTIZE)
+def prequantize_int8_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, attn_mask: Tensor | None = None
+) -> PrequantizedInt8Attention:
+    """The first half of `int8_attention`. The result holds no reference to q, k or v."""
+    scale, mask = _with_defaults("prequantize_int8_attention", q, scale, attn_mask)
+    operands = PREQUANTIZE(q, k, v, scale, mask)
+    mask = None if mask is None or is_per_key(mask) else mask
+    return PrequantizedInt8Attention(
+        **dict(zip(Operands._fields, operands, strict=True)),
+        original_head_dim=q.shape[3],
+        input_dtype=q.dtype,
+        attention_scale=scale,
+        cta_k=BLOCK,
+        attn_mask=mask,
+        key_len=k.shape[2],
+    )
+
+
+@public(FROM_PREQUANTIZED)
+def int8_attention_from_prequantized(
+    quantized: PrequantizedInt8Attention, *, return_lse: bool = False
+) -> Any:
+    """The second half of `int8_attention`, with the same result."""
+    if not isinstance(quantized, PrequantizedInt8Attention):
+        came = f"of type {type(quantized).__name__}"
+        checks.refuse("int8_attention_from_prequantized", "quantized", came, "a PrequantizedInt8Attention")
+    out, lse = FROM_PREQUANTIZED(
+        *(getattr(quantized, name) for name in Operands._fields),
+        quantized.attn_mask,
+        quantized.key_len,
+        quantized.original_head_dim,
+        quantized.input_dtype,
+        bool(return_lse),
+    )
+    return (out, lse) if return_lse else out

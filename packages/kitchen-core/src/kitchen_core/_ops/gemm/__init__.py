@@ -1,0 +1,1 @@
+"""The ops of kitchen-gemm: products and linears."""

@@ -1,0 +1,90 @@
+"""What the matrix products share: the checks of their output terms, and their reference."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kitchen_core._base import checks
+from kitchen_core._base.dtypes import FLOATS
+from kitchen_core._ops.common.chunks import chunks
+
+# 128 * 128 * K must fit in int32.
+MAX_INT8_DEPTH = 131071
+# Up to this depth a sum of INT8 products is exact in fp32, so no integer GEMM is needed.
+_EXACT_DEPTH = 1024
+
+
+def check_depth(name: str, argument: str, matrix: Tensor, axis: int, depth: int) -> None:
+    if matrix.shape[axis] != depth:
+        checks.refuse(name, argument, f"of shape {tuple(matrix.shape)}", f"K = {depth} long on axis {axis}")
+    if depth > MAX_INT8_DEPTH and matrix.dtype == torch.int8:
+        allowed = f"at most K = {MAX_INT8_DEPTH} long on axis {axis}, or its sums could overflow int32"
+        checks.refuse(name, argument, f"of shape {tuple(matrix.shape)}", allowed)
+
+
+def check_scale(name: str, argument: str, scale: Tensor, count: int, device: torch.device) -> None:
+    checks.tensor(name, argument, scale, FLOATS, device=device)
+    if scale.numel() != count and scale.numel() != 1:
+        checks.refuse(name, argument, f"of shape {tuple(scale.shape)}", f"of 1 or {count} elements")
+
+
+def check_output_terms(
+    name: str,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    bias: Tensor | None,
+    residual: Tensor | None = None,
+    residual_scale: Tensor | None = None,
+) -> None:
+    checks.one_of(name, "out_dtype", dtype, FLOATS)
+    if bias is not None:
+        checks.tensor(name, "bias", bias, FLOATS, shape=shape[-1:], device=device)
+    if residual is not None:
+        checks.tensor(name, "residual", residual, (dtype,), shape=shape, device=device)
+        checks.tensor(name, "residual_scale", residual_scale, FLOATS, shape=shape[-1:], device=device)
+    elif residual_scale is not None:
+        checks.refuse(name, "residual_scale", "given", "None when there is no residual")
+
+
+def _sums(left: Tensor, right: Tensor) -> Tensor:
+    if left.dtype != torch.int8:
+        return _dense_float(left) @ _dense_float(right).T
+    sums = left.new_zeros((left.shape[0], right.shape[0]), dtype=torch.int32)
+    for a, b in zip(left.split(_EXACT_DEPTH, 1), right.split(_EXACT_DEPTH, 1), strict=True):
+        sums += (a.float() @ b.float().T).int()
+    return sums
+
+
+def _dense_float(matrix: Tensor) -> Tensor:
+    """A fresh copy: a BLAS may add in another order for other strides or alignment."""
+    return matrix.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+
+
+def reference(
+    out: Tensor,
+    left: Tensor,
+    right: Tensor,
+    scales: tuple[Tensor, Tensor] | None = None,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    residual_scale: Tensor | None = None,
+) -> None:
+    """out = residual + (left right^T * scales + bias) * residual_scale. `right` is (N, K)."""
+    n, k = right.shape
+    out = out.view(-1, n)
+    m = out.shape[0]
+    left = left.reshape(m, k)
+    residual = None if residual is None else residual.reshape(m, n)
+    for columns in chunks(n, k):
+        for rows in chunks(m, max(k, columns.stop - columns.start)):
+            y = _sums(left[rows], right[columns])
+            if scales is not None:
+                row_scale = scales[0].reshape(-1, 1).expand(m, 1)[rows].float()
+                y = y.float() * (row_scale * scales[1].reshape(-1).expand(n)[columns].float())
+            if bias is not None:
+                y += bias[columns]
+            if residual is not None and residual_scale is not None:
+                y = residual[rows, columns] + y * residual_scale[columns]
+            out[rows, columns] = y

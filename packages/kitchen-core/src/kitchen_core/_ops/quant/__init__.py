@@ -1,0 +1,1 @@
+"""The ops of kitchen-quant: quantizers and AdaLN."""

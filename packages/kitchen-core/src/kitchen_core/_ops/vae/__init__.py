@@ -1,0 +1,1 @@
+"""The ops of kitchen-vae: convolutions and their norms."""

@@ -1,0 +1,57 @@
+"""The names that Kitchen's other wheels may use, beside the public ones and their own folder of `_ops`."""
+
+from kitchen_core._base import checks, torch_private
+from kitchen_core._base.dtypes import DTYPE_CODES, FLOAT8S, FLOATS
+from kitchen_core._base.rounding import ceil_div, round_up
+from kitchen_core._base.variables import is_strict
+from kitchen_core._engine.calling import recording
+from kitchen_core._engine.dispatch import why_no_kernel, worth_calling
+from kitchen_core._engine.functions import public_functions
+from kitchen_core._engine.signature import signature
+from kitchen_core._engine.warning import warn_once
+from kitchen_core._machine import platform
+from kitchen_core._machine.device_option import Subparsers, add_device, chosen_device
+from kitchen_core._machine.platform import Device
+from kitchen_core._machine.plugin import MATRIX_ISAS, Gpu, Kernel, Plugin, every_tile
+from kitchen_core._ops.attn.attention_plan import MAX_HEAD_DIM
+from kitchen_core._ops.attn.key_order import BLOCK
+from kitchen_core._ops.attn.sol_attn import TOKEN_BUDGETS
+from kitchen_core._ops.common.chunks import chunks
+from kitchen_core._ops.common.codes import SCALE_FLOOR
+
+# Each manifest repeats it, and a wheel with another is refused. Raise it when a schema, a code or a workspace
+# plan changes, or a name here does.
+INTERFACE = 1
+
+__all__ = [
+    "BLOCK",
+    "DTYPE_CODES",
+    "FLOAT8S",
+    "FLOATS",
+    "INTERFACE",
+    "MATRIX_ISAS",
+    "MAX_HEAD_DIM",
+    "SCALE_FLOOR",
+    "TOKEN_BUDGETS",
+    "Device",
+    "Gpu",
+    "Kernel",
+    "Plugin",
+    "Subparsers",
+    "add_device",
+    "ceil_div",
+    "checks",
+    "chosen_device",
+    "chunks",
+    "every_tile",
+    "is_strict",
+    "platform",
+    "public_functions",
+    "recording",
+    "round_up",
+    "signature",
+    "torch_private",
+    "warn_once",
+    "why_no_kernel",
+    "worth_calling",
+]

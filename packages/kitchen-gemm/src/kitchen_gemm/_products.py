@@ -1,0 +1,98 @@
+"""Each op as a call of the one GEMM."""
+
+import torch
+from torch import Tensor
+
+from kitchen_core._ops.gemm.fp16_linear import is_plain_linear
+from kitchen_core._sdk import MATRIX_ISAS, Gpu, Kernel, every_tile
+from kitchen_gemm._gemm import MAX_ROW_BYTES, gemm
+
+
+def _int8_gemm(
+    gpu: Gpu,
+    out: Tensor,
+    q: Tensor,
+    scale: Tensor,
+    weight: Tensor,
+    weight_scale: Tensor,
+    bias: Tensor | None,
+    _out_dtype: torch.dtype,
+    residual: Tensor | None,
+    residual_scale: Tensor | None,
+    weight_tiled: bool,
+    tile: int | None = None,
+) -> None:
+    gemm(gpu, out, q, weight, (scale, weight_scale), bias, residual, residual_scale, weight_tiled, tile)
+
+
+def _mm_int8(gpu: Gpu, out: Tensor, a: Tensor, b: Tensor) -> None:
+    gemm(gpu, out, a, b.T)
+
+
+def _scaled_mm_fp8(
+    gpu: Gpu,
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None,
+    _out_dtype: torch.dtype,
+    tile: int | None = None,
+) -> None:
+    if torch.float8_e5m2 in (a.dtype, b.dtype):
+        # Rare enough to have no kernel of its own. fp16 holds both formats exactly.
+        a, b = a.half(), b.half()
+    gemm(gpu, out, a, b.T, (scale_a, scale_b), bias, tile=tile)
+
+
+def _fp16_linear(
+    gpu: Gpu,
+    out: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    scale: Tensor | None,
+    tile: int | None = None,
+) -> None:
+    gemm(gpu, out, x, weight, None, bias, residual, scale, tile=tile)
+
+
+def _too_deep(_gpu: Gpu, left: Tensor, *_: object) -> str | None:
+    most = MAX_ROW_BYTES // 2
+    return f"the kernel takes K up to {most}" if left.shape[-1] > most else None
+
+
+def _fp16_linear_declines(gpu: Gpu, x: Tensor, *_: object) -> str | None:
+    return "the kernel takes fp16 and bf16, not fp32" if x.dtype == torch.float32 else _too_deep(gpu, x)
+
+
+def _torch_linear_is_faster(
+    gpu: Gpu, x: Tensor, _weight: Tensor, bias: Tensor | None, residual: Tensor | None, _scale: object
+) -> bool:
+    # On RDNA, WMMA GEMMs like ours are reported to beat PyTorch only above K = 4096.
+    return is_plain_linear(x, bias, residual) and (gpu.isa == "nvidia" or x.shape[-1] <= 4096)
+
+
+KERNELS = [
+    Kernel(op="int8_gemm", family="INT8 GEMM", run=_int8_gemm, replayable=True, variants=every_tile),
+    Kernel(op="mm_int8", family="INT8 GEMM", run=_mm_int8),
+    Kernel(
+        op="scaled_mm_fp8",
+        family="FP8 GEMM",
+        run=_scaled_mm_fp8,
+        declines=_too_deep,
+        isas=MATRIX_ISAS,
+        variants=every_tile,
+    ),
+    Kernel(
+        op="fp16_linear",
+        family="16-bit GEMM",
+        run=_fp16_linear,
+        declines=_fp16_linear_declines,
+        torch_is_faster=_torch_linear_is_faster,
+        isas=MATRIX_ISAS,
+        variants=every_tile,
+    ),
+]
