@@ -1,4 +1,4 @@
-"""Kitchen's kernels: Sol-Attn, dense INT8 attention and RoPE."""
+"""Kitchen's kernels: Sol-Attn, dense INT8 and exact attention, and RoPE."""
 
 from kitchen_core import (
     PrequantizedInt8Attention,
@@ -10,6 +10,7 @@ from kitchen_core import (
     apply_rope_split_half1,
     apply_rope_split_half1_,
     apply_rope_split_half_,
+    attention,
     int8_attention,
     int8_attention_from_prequantized,
     int8_attention_is_available,
@@ -39,6 +40,7 @@ __all__ = [
     "apply_rope_split_half1",
     "apply_rope_split_half1_",
     "apply_rope_split_half_",
+    "attention",
     "int8_attention",
     "int8_attention_from_prequantized",
     "int8_attention_is_available",

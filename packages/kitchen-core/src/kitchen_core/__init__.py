@@ -23,6 +23,7 @@ from kitchen_core._engine.selection import (
 from kitchen_core._machine import discovery
 from kitchen_core._ops.attn.attention_availability import int8_attention_is_available, sol_attn_is_available
 from kitchen_core._ops.attn.attention_plan import sol_attn_plan
+from kitchen_core._ops.attn.exact import attention
 from kitchen_core._ops.attn.int8_attention import (
     PrequantizedInt8Attention,
     int8_attention,
@@ -95,6 +96,7 @@ __all__ = [
     "apply_rope_split_half1",
     "apply_rope_split_half1_",
     "apply_rope_split_half_",
+    "attention",
     "dequantize_int8_convrot_weight",
     "dequantize_int8_convrot_weight_dtype",
     "dequantize_int8_simple",

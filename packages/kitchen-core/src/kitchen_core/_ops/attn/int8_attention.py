@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +14,10 @@ from kitchen_core._base.rounding import ceil_div
 from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
+from kitchen_core._ops.attn.arguments import INPUTS, check_inputs, check_mask, new_lse, with_defaults
 from kitchen_core._ops.attn.attention_plan import DENSE_DIMS, MAX_HEAD_DIM, padded_dim
 from kitchen_core._ops.attn.int8_attention_reference import Operands, attend, is_per_key, quantize
 from kitchen_core._ops.attn.key_order import BLOCK
-from kitchen_core._ops.attn.sol_attn import MASK_DTYPES, default_scale
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,32 +38,6 @@ class PrequantizedInt8Attention:
     key_bias: Tensor
     score_shift: Tensor
     key_len: int
-
-
-def _check_mask(op: str, mask: Tensor | None, scores: Sequence[int], device: torch.device) -> None:
-    if mask is not None:
-        checks.tensor(op, "attn_mask", mask, MASK_DTYPES, device=device)
-        if mask.ndim != 4 or any(n != 1 and n != full for n, full in zip(mask.shape, scores, strict=True)):
-            checks.refuse(
-                op, "attn_mask", f"of shape {tuple(mask.shape)}", f"broadcastable to {tuple(scores)}"
-            )
-
-
-def _check(op: str, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, *_lse: bool) -> None:
-    checks.tensor(op, "q", q, FLOATS, ndim=4)
-    dtypes, device = (q.dtype,), q.device
-    checks.tensor(op, "k", k, dtypes, ndim=4, device=device)
-    batch, heads, rows, channels = q.shape
-    _, key_heads, keys, _ = shape = k.shape
-    if not q.numel() or channels > MAX_HEAD_DIM:
-        allowed = f"(B, H, L, D) with no empty axis and D at most {MAX_HEAD_DIM}"
-        checks.refuse(op, "q", f"of shape {tuple(q.shape)}", allowed)
-    if shape != (batch, key_heads, keys, channels) or not k.numel() or heads % key_heads:
-        allowed = f"of shape ({batch}, Hkv, Lk, {channels}), with Hkv a divisor of {heads} and Lk at least 1"
-        checks.refuse(op, "k", f"of shape {tuple(shape)}", allowed)
-    checks.tensor(op, "v", v, dtypes, shape=shape, device=device)
-    checks.finite(op, "scale", scale)
-    _check_mask(op, mask, (batch, heads, rows, keys), device)
 
 
 def _layout(
@@ -92,8 +67,7 @@ def _new_operands(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, ...]:
 def _new_results(
     like: Tensor, shape: Sequence[int], dtype: torch.dtype, return_lse: bool
 ) -> tuple[Tensor, Tensor]:
-    lse_shape = (shape[0], shape[1], shape[2] if return_lse else 0)
-    return like.new_empty(shape, dtype=dtype), like.new_empty(lse_shape, dtype=torch.float32)
+    return like.new_empty(shape, dtype=dtype), new_lse(like, shape, return_lse)
 
 
 def _reference(
@@ -130,7 +104,7 @@ def _check_operands(op: str, *args: Any) -> None:
     layout = _layout(batch, heads, rows, key_heads, keys, channels)
     for name, tensor, (shape, stored) in zip(Operands._fields, operands, layout, strict=True):
         checks.tensor(op, f"quantized.{name}", tensor, [stored], shape=shape, device=device)
-    _check_mask(op, mask, (batch, heads, rows, keys), device)
+    check_mask(op, mask, (batch, heads, rows, keys), device)
 
 
 def _sample_inputs(generator: torch.Generator) -> tuple[Any, ...]:
@@ -150,10 +124,10 @@ def _operand_samples(generator: torch.Generator) -> Iterator[Sample]:
     yield Sample("two tiles", (*operands, None, 128, 64, torch.float16, True), 0.02)
 
 
-_INPUTS = "Tensor q, Tensor k, Tensor v, float scale, Tensor? attn_mask"
+_check = partial(check_inputs, MAX_HEAD_DIM)
 
 INT8_ATTENTION = Op(
-    f"int8_attention({_INPUTS}, bool return_lse) -> (Tensor, Tensor)",
+    f"int8_attention({INPUTS}, bool return_lse) -> (Tensor, Tensor)",
     wheel="kitchen-attn",
     check=_check,
     outputs=lambda q, *rest: _new_results(q, q.shape, q.dtype, rest[-1]),
@@ -161,7 +135,7 @@ INT8_ATTENTION = Op(
     samples=_samples,
 )
 PREQUANTIZE = Op(
-    f"prequantize_int8_attention({_INPUTS}) -> ({', '.join(['Tensor'] * len(Operands._fields))})",
+    f"prequantize_int8_attention({INPUTS}) -> ({', '.join(['Tensor'] * len(Operands._fields))})",
     wheel="kitchen-attn",
     check=_check,
     outputs=_new_operands,
@@ -177,15 +151,6 @@ FROM_PREQUANTIZED = Op(
     reference=lambda outputs, *args: attend(outputs, Operands(*args[:8]), *args[8:10]),
     samples=_operand_samples,
 )
-
-
-def _with_defaults(
-    op: str, q: Tensor, scale: float | None, mask: Tensor | None
-) -> tuple[float, Tensor | None]:
-    checks.tensor(op, "q", q, FLOATS, ndim=4)
-    if isinstance(mask, Tensor) and mask.ndim < 4:
-        mask = mask[(None,) * (4 - mask.ndim)]
-    return default_scale(scale, q.shape[3]), mask
 
 
 @public(INT8_ATTENTION)
@@ -205,7 +170,7 @@ def int8_attention(
     zeros. With `return_lse` the result is (out, lse), where lse is the fp32 (B, Hq, Lq) log-sum-exp.
     """
     out, lse = INT8_ATTENTION(
-        q, k, v, *_with_defaults("int8_attention", q, scale, attn_mask), bool(return_lse)
+        q, k, v, *with_defaults("int8_attention", q, scale, attn_mask), bool(return_lse)
     )
     return (out, lse) if return_lse else out
 
@@ -215,7 +180,7 @@ def prequantize_int8_attention(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, attn_mask: Tensor | None = None
 ) -> PrequantizedInt8Attention:
     """The first half of `int8_attention`. The result holds no reference to q, k or v."""
-    scale, mask = _with_defaults("prequantize_int8_attention", q, scale, attn_mask)
+    scale, mask = with_defaults("prequantize_int8_attention", q, scale, attn_mask)
     operands = PREQUANTIZE(q, k, v, scale, mask)
     mask = None if mask is None or is_per_key(mask) else mask
     return PrequantizedInt8Attention(

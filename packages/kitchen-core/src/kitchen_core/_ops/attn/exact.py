@@ -1,0 +1,78 @@
+"""Exact attention: 16-bit operands, and a softmax in fp32."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kitchen_core._engine.calling import Op
+from kitchen_core._engine.declaration import Sample
+from kitchen_core._engine.functions import public
+from kitchen_core._ops.attn.arguments import INPUTS, check_inputs, new_lse, with_defaults
+from kitchen_core._ops.attn.exact_reference import reference
+
+MAX_EXACT_HEAD_DIM = 512
+
+
+def _outputs(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    _, heads, rows, channels = shape = q.shape
+    if heads > 1 and q.stride(1) < q.stride(2):
+        out = q.new_empty_strided(shape, (rows * heads * channels, channels, heads * channels, 1))
+    else:
+        out = q.new_empty(shape)
+    return out, new_lse(q, shape, rest[-1])
+
+
+def _samples(generator: torch.Generator) -> Iterator[Sample]:
+    """One for each width of kernel and dtype. Each has tiles of keys that a mask changes, and plain ones."""
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32)
+
+    # Rounding the weights and the result costs 0.6 of these.
+    for dtype, tolerance in [(torch.float16, 5e-4), (torch.bfloat16, 4e-3)]:
+        for channels, rows, keys, mask, causal in [
+            (64, 40, 100, normal(1, 1, 40, 100).to(dtype), False),
+            (128, 72, 72, None, True),
+            (256, 20, 56, torch.arange(56).view(1, 1, 1, 56) != 5, False),
+            (512, 20, 40, None, False),
+        ]:
+            q, k, v = (normal(1, 1, count, channels).to(dtype) for count in (rows, keys, keys))
+            yield Sample(f"{dtype}, D = {channels}", (q, k, v, channels**-0.5, mask, causal, True), tolerance)
+
+
+ATTENTION = Op(
+    f"attention({INPUTS}, bool is_causal, bool return_lse) -> (Tensor, Tensor)",
+    wheel="kitchen-attn",
+    check=partial(check_inputs, MAX_EXACT_HEAD_DIM),
+    outputs=_outputs,
+    reference=reference,
+    samples=_samples,
+)
+
+
+@public(ATTENTION)
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    return_lse: bool = False,
+) -> Any:
+    """softmax(scale * q k^T + attn_mask) v, with no quantization. The result has q's shape and dtype.
+
+    q is (B, Hq, Lq, D), and k and v are (B, Hkv, Lk, D), with Hkv a divisor of Hq and D at most 512.
+    `attn_mask` broadcasts to (B, Hq, Lq, Lk): True keeps a key, and floats are added. With `is_causal`,
+    query i sees only keys 0 to i. A row with no key gives zeros. With `return_lse` the result is (out, lse),
+    where lse is the fp32 (B, Hq, Lq) log-sum-exp.
+
+    If q's heads lie side by side in memory, as in a view of (B, L, H, D), so do the result's.
+    """
+    scale, mask = with_defaults("attention", q, scale, attn_mask)
+    out, lse = ATTENTION(q, k, v, scale, mask, bool(is_causal), bool(return_lse))
+    return (out, lse) if return_lse else out
