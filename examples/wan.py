@@ -13,6 +13,7 @@ import gc
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,14 +22,6 @@ from torch import Tensor, nn
 
 import kitchen_models as km
 
-TRANSFORMERS: dict[str, Callable[[Any], object]] = {
-    "diffusers": lambda _: None,
-    "fused norms and RoPE": lambda model: km.optimize(model, linears=None, attention=None),
-    "  + FP8 linears": lambda model: km.optimize(model, linears="fp8", attention=None),
-    "  + INT8 linears": lambda model: km.optimize(model, attention=None),
-    "    + INT8 attention": km.optimize,
-    "    + Sol-Attn, tau 1.3": lambda model: km.optimize(model, attention=km.Attention(tau=1.3)),
-}
 VAES: dict[str, Callable[[Any], object]] = {
     "diffusers": lambda _: None,
     "diffusers, channels last": lambda vae: [
@@ -36,6 +29,21 @@ VAES: dict[str, Callable[[Any], object]] = {
     ],
     "Kitchen": km.optimize,
 }
+
+
+def transformers(tokens: int) -> dict[str, Callable[[Any], object]]:
+    """A short video lowers the thresholds, so that each row runs the attention that it names."""
+    usual = km.Attention()
+    dense = km.Attention(int8_from=min(tokens, usual.int8_from))
+    sparse = replace(dense, tau=1.3, sparse_from=min(tokens, usual.sparse_from))
+    return {
+        "diffusers": lambda _: None,
+        "fused norms and RoPE": lambda model: km.optimize(model, linears=None, attention=None),
+        "  + FP8 linears": lambda model: km.optimize(model, linears="fp8", attention=None),
+        "  + INT8 linears": lambda model: km.optimize(model, attention=None),
+        "    + INT8 attention": lambda model: km.optimize(model, attention=dense),
+        "    + Sol-Attn, tau 1.3": lambda model: km.optimize(model, attention=sparse),
+    }
 
 
 def measure(run: Callable[[Any], Tensor], model: nn.Module, repeats: int) -> tuple[Tensor, float, float]:
@@ -74,23 +82,24 @@ def compare(
         change(model)
         result, seconds, peak = measure(run, model, repeats)
         del model
-        expected = result.float() if expected is None else expected
         stock_seconds = stock_seconds or seconds
-        error = (result - expected).square().sum().sqrt() / expected.square().sum().sqrt()
-        print(
-            f"{label:<34}{seconds * 1e3:9.1f}{stock_seconds / seconds:9.2f}x{peak:10.2f}{error:9.2%}",
-            flush=True,
-        )
+        row = f"{label:<34}{seconds * 1e3:9.1f}{stock_seconds / seconds:9.2f}x{peak:10.2f}"
+        if expected is None:
+            expected = result.float()
+        else:
+            row += f"{(result - expected).square().sum().sqrt() / expected.square().sum().sqrt():9.3%}"
+        print(row, flush=True)
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--only", choices=["transformer", "vae"])
-    for name, default in {"frames": 81, "height": 480, "width": 832, "blocks": 30, "repeats": 3}.items():
+    sizes = {"frames": 81, "height": 480, "width": 832, "blocks": 30, "heads": 12, "repeats": 3}
+    for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
     arguments = parser.parse_args()
-    if min(arguments.frames, arguments.height, arguments.width, arguments.blocks, arguments.repeats) < 1:
+    if min(getattr(arguments, name) for name in sizes) < 1:
         parser.error("every number must be at least 1")
     if arguments.frames % 4 != 1 or arguments.height % 16 or arguments.width % 16:
         parser.error("--frames must be 4n + 1, and --height and --width multiples of 16")
@@ -120,16 +129,17 @@ def main() -> None:
         return model
 
     if arguments.only != "vae":
+        tokens = latents[0, 0].numel() // 4
         compare(
-            f"transformer, {latents[0, 0].numel() // 4} tokens",
+            f"transformer, {tokens} tokens",
             lambda: build(
                 WanTransformer3DModel,
                 dtype,
-                num_attention_heads=12,
-                ffn_dim=8960,
+                num_attention_heads=arguments.heads,
+                ffn_dim=256 * (35 * arguments.heads // 12),
                 num_layers=arguments.blocks,
             ),
-            TRANSFORMERS,
+            transformers(tokens),
             lambda model: model(latents, timestep, text).sample,
             arguments.repeats,
         )

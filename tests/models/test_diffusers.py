@@ -9,6 +9,7 @@ import torch
 
 import kitchen_core as ck
 import kitchen_models as km
+from backends import poisoned_allocations
 from kitchen_core._engine.calling import recording
 from measures import nrmse, same_bits
 from models.tiny import (
@@ -268,7 +269,7 @@ def test_block_caching_works_and_can_be_removed():
     assert same_bits(denoise(model, inputs), expected)
 
 
-def offload(model, kind, device):
+def offload(model, kind, device, folder=None):
     from accelerate import cpu_offload, cpu_offload_with_hook
 
     if kind == "model":
@@ -277,12 +278,14 @@ def offload(model, kind, device):
         cpu_offload(model, device, offload_buffers=True)
     else:
         groups = {"num_blocks_per_group": 1} if kind == "block_level" else {}
-        model.enable_group_offload(device, offload_type=kind, use_stream=device.type == "cuda", **groups)
+        groups |= {"offload_to_disk_path": folder and str(folder), "use_stream": device.type == "cuda"}
+        model.enable_group_offload(device, offload_type=kind, **groups)
 
 
-@pytest.mark.parametrize("kind", ["model", "sequential", "block_level", "leaf_level"])
+@pytest.mark.parametrize("kind", ["sequential", "block_level", "leaf_level"])
 @pytest.mark.parametrize("linears", ["int8-convrot", "fp8"])
-def test_survives_offloading(kind, linears):
+def test_survives_offloading(kind, linears, tmp_path):
+    """To the meta device or the disk, so that on the CPU too a weight is gone until its module runs."""
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     model, vae = wan().half(), wan_vae().half()
     inputs = {name: x.to(device) for name, x in wan_inputs(torch.float16, side=4).items()}
@@ -295,12 +298,23 @@ def test_survives_offloading(kind, linears):
 
     model.to(device), vae.to(device)
     expected = run()
-    for module in (model, vae):
-        offload(module.cpu(), kind, device)
-    if kind == "sequential":
-        assert model.blocks[0].attn1.to_q.weight.is_meta
-    for _ in range(2):
-        assert same_bits(run(), expected)
+    with poisoned_allocations():
+        for name, module in {"model": model, "vae": vae}.items():
+            offload(module.cpu(), kind, device, tmp_path / name)
+        for _ in range(2):
+            for gone in (model.blocks[0].attn1.to_q.weight_scale, vae.decoder.conv_in.weight):
+                assert gone.is_meta or gone.isnan().all()
+            assert same_bits(run(), expected)
+
+
+@pytest.mark.parametrize("kind", ["model", "block_level", "leaf_level"])
+def test_survives_offloading_to_host_memory(gpu, kind):
+    model, inputs = wan().half(), gpu.place(wan_inputs(torch.float16, side=4))
+    km.optimize(model, attention=INT8_ALWAYS)
+    expected = denoise(model.to(gpu.device), inputs)
+    offload(model.cpu(), kind, gpu.device)
+    assert model.blocks[0].attn1.to_q.weight.is_cpu
+    assert same_bits(denoise(model, inputs), expected)
 
 
 @pytest.mark.parametrize("kind", ["sequential", "block_level"])

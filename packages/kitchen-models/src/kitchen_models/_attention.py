@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 import kitchen_core as ck
@@ -18,8 +17,12 @@ from kitchen_core._sdk import (
     TOKEN_BUDGETS,
     ceil_div,
     checks,
+    torch_private,
     worth_calling,
 )
+
+_ATEN = torch.ops.aten.scaled_dot_product_attention
+_PYTORCHS = (torch_private.native_attention, _ATEN, _ATEN.default)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +64,11 @@ class Router:
 
     def __init__(self, settings: Attention) -> None:
         self.settings = settings
-        self.early = settings.dense_steps > 0
+        self.restart()
+
+    def restart(self) -> None:
+        """The next timestep is the first of a generation."""
+        self.early = self.settings.dense_steps > 0
         self._step, self._time, self._direction = 0, math.nan, 0.0
 
     def note_timestep(self, time: float) -> None:
@@ -126,12 +133,14 @@ class Routing(TorchFunctionMode):
     def __init__(self, router: Router) -> None:
         super().__init__()
         self.router = router
+        self.reached = False
 
     def __torch_function__(
         self, func: Callable[..., Any], _types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is functional.scaled_dot_product_attention:
+        if func in _PYTORCHS:
+            self.reached = True
             out = self.router.attend(*args, **kwargs)
             if out is not None:
                 return out

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["tree_leaves", "tree_map_only"]
@@ -15,6 +16,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 is_functional_tensor: Callable[[Tensor], bool] = torch._is_functional_tensor
 scaled_mm: Callable[..., Tensor] = torch._scaled_mm
+# What a function mode is shown, even after a wrapper has taken its name in torch.nn.functional.
+native_attention: Callable[..., Tensor] = torch._C._nn.scaled_dot_product_attention
 
 
 def torch_is_watching() -> bool:
@@ -24,6 +27,32 @@ def torch_is_watching() -> bool:
         or torch._C._is_tracing()
         or torch._C._are_functorch_transforms_active()
     )
+
+
+def under_function_mode() -> bool:
+    """Whether any is active, apart from that of `torch.device`, which only fills in an argument."""
+    depth = torch._C._len_torch_function_stack()
+    return bool(depth) and not isinstance(torch._C._get_function_stack_at(depth - 1), DeviceContext)
+
+
+def call_beneath_modes(mode: torch.overrides.TorchFunctionMode, call: Callable[[], Any]) -> Any:
+    """Like `with mode: call()`, but the modes that are already active see each function first."""
+    if not under_function_mode():
+        with mode:
+            return call()
+    outer = torch._C._pop_torch_function_stack()
+
+    def call_under_outer() -> Any:
+        torch._C._push_on_torch_function_stack(outer)
+        try:
+            return call()
+        finally:
+            torch._C._pop_torch_function_stack()
+
+    try:
+        return call_beneath_modes(mode, call_under_outer)
+    finally:
+        torch._C._push_on_torch_function_stack(outer)
 
 
 def without_autocast() -> AbstractContextManager[Any]:

@@ -1,23 +1,43 @@
 """Gives one module another `forward`. Its class stays, since diffusers finds blocks by their class."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import nn
-
-
-def override(module: nn.Module, forward: Callable[..., Any], *args: Any) -> None:
-    """A partial, unlike a closure, follows the module through `deepcopy` and pickle."""
-    vars(module)["forward"] = partial(forward, module, *args)
+from torch import Tensor, nn
 
 
-def restore(module: nn.Module) -> None:
-    vars(module).pop("forward", None)
+class Change(NamedTuple):
+    """A step of a plan: `module` is to run `function(module, *settings, ...)` as its `method`."""
+
+    module: nn.Module
+    function: Callable[..., Any]
+    settings: tuple[Any, ...] = ()
+    # For the report. A change that only serves another has none.
+    note: str | None = None
+    method: str = "forward"
+
+    def make(self) -> None:
+        """A partial, unlike a closure, follows the module through `deepcopy` and pickle."""
+        vars(self.module)[self.method] = partial(self.function, self.module, *self.settings)
 
 
-def stock_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+class Options(NamedTuple):
+    # The linear layers that will be quantized by the time the changes are made.
+    to_quantize: Container[nn.Module] = ()
+
+
+# Plans the changes to a module and its parts, and makes none. Of two changes to a module, its parent's wins.
+Fusion = Callable[[Any, Options], Iterable[Change]]
+
+
+def stock_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return type(module).forward(module, *args, **kwargs)
+
+
+def pass_through(_module: nn.Module, x: Tensor) -> Tensor:
+    """For a step that its neighbour has taken over."""
+    return x
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
@@ -26,8 +46,3 @@ def has_foreign_forward(module: nn.Module) -> bool:
     if isinstance(forward, partial):
         return not getattr(forward.func, "__module__", "").startswith(__package__)
     return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
-
-
-def class_name(module: object) -> str:
-    """Empty unless the class is diffusers' own: a user's subclass may compute something else."""
-    return type(module).__name__ if type(module).__module__.startswith("diffusers.") else ""

@@ -1,0 +1,140 @@
+"""Wan's VAE, and Qwen-Image's, which is the same under other names. Activations stay channels-last."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from diffusers.models.autoencoders import autoencoder_kl_qwenimage as qwen
+from diffusers.models.autoencoders import autoencoder_kl_wan as wan
+from torch import Tensor, nn
+
+import kitchen_core as ck
+from kitchen_models._diffusers import convolution
+from kitchen_models._diffusers.convolution import CHANNELS_LAST
+from kitchen_models._diffusers.override import Change, Fusion, Options, pass_through, stock_forward
+
+_CACHED_FRAMES = 2
+# Wan bounds a pixel's length from below by this.
+_LEAST_LENGTH = 1e-12
+
+
+def _fuse_vae(vae: Any, _options: Options) -> Iterator[Change]:
+    for conv in (vae.encoder.conv_out, vae.quant_conv, vae.post_quant_conv, vae.decoder.conv_out):
+        if type(conv) in (wan.WanCausalConv3d, qwen.QwenImageCausalConv3d):
+            yield Change(conv, _causal_conv, (True,), convolution.NOTE)
+    for half in (vae.encoder, vae.decoder):
+        yield from _fuse_norms(half.nonlinearity, half.norm_out)
+
+
+def _fuse_norms(activation: nn.Module, *norms: nn.Module) -> Iterator[Change]:
+    if type(activation) is nn.SiLU:
+        yield Change(activation, pass_through)
+        yield from (Change(norm, _rms_norm_silu, note="fused norm and SiLU") for norm in norms)
+
+
+def _fuse_conv(conv: Any, _options: Options) -> Iterator[Change]:
+    yield Change(conv, _causal_conv, (False,), convolution.NOTE)
+
+
+def _fuse_block(block: Any, _options: Options) -> Iterator[Change]:
+    yield from _fuse_norms(block.nonlinearity, block.norm1, block.norm2)
+    if type(block.nonlinearity) is nn.SiLU and block.dropout.p == 0:
+        yield Change(block, _block)
+
+
+def _fuse_resample(module: Any, _options: Options) -> Iterator[Change]:
+    if isinstance(module.resample, nn.Sequential):
+        first, conv = module.resample
+        if isinstance(first, nn.Upsample) and (first.mode, first.scale_factor) == ("nearest-exact", (2, 2)):
+            yield Change(first, _upsample)
+        yield Change(conv, _conv2d, note=convolution.NOTE)
+
+
+def _fuse_attention(block: Any, _options: Options) -> Iterator[Change]:
+    yield Change(block, _attention_block)
+
+
+def _causal_conv(
+    conv: Any,
+    is_last: bool,
+    x: Tensor,
+    cache_x: Tensor | None = None,
+    *,
+    past_frames: int = 0,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """x may begin with `past_frames` frames of the chunk before. Zeros stand in for any that are missing."""
+    width, _, height, _, front, _ = conv._padding
+    if cache_x is not None and front:
+        past_frames = cache_x.shape[2]
+        joined = _after(cache_x, x)
+        joined[:, :, past_frames:] = x
+        x = joined
+    padding = ((front - past_frames, 0), height, width)
+    out = convolution.conv3d(x, conv.weight, conv.bias, residual, conv.stride, padding)
+    return out.contiguous() if is_last else out
+
+
+def _after(past: Tensor | None, x: Tensor) -> Tensor:
+    """The frames of `past`, followed by room for those of x."""
+    batch, channels, frames, height, width = x.shape
+    before = 0 if past is None else past.shape[2]
+    shape = (batch, channels, before + frames, height, width)
+    joined = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=CHANNELS_LAST)
+    if past is not None:
+        joined[:, :, :before] = past
+    return joined
+
+
+def _conv2d(conv: Any, x: Tensor) -> Tensor:
+    stride, padding = (1, *conv.stride), ((0, 0), *conv.padding)
+    return convolution.conv3d(x[:, :, None], conv.weight[:, :, None], conv.bias, None, stride, padding)[
+        :, :, 0
+    ]
+
+
+def _upsample(_module: nn.Upsample, x: Tensor) -> Tensor:
+    """Copies each pixel four times, in 8-byte words where it can: torch moves one element at a time."""
+    batch, channels, height, width = x.shape
+    pixels = x.permute(0, 2, 3, 1).reshape(-1)
+    if channels % 4 == 0 and not x.requires_grad:
+        pixels = pixels.view(torch.int64)
+    copies = pixels.view(batch, height, 1, width, 1, -1).expand(-1, -1, 2, -1, 2, -1).reshape(-1)
+    return copies.view(x.dtype).view(batch, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
+
+
+def _attention_block(block: nn.Module, x: Tensor) -> Tensor:
+    """On a channels-last input, torch 2.13 compiles the stock block wrongly for the CPU."""
+    return stock_forward(block, x.contiguous()).contiguous(memory_format=CHANNELS_LAST)
+
+
+def _rms_norm_silu(norm: Any, x: Tensor, out: Tensor | None = None) -> Tensor:
+    bias = norm.bias.flatten() if isinstance(norm.bias, Tensor) else None
+    return ck.rms_norm_silu_pad3d(x, norm.gamma.flatten(), bias, _LEAST_LENGTH**2 / x.shape[1], out=out)
+
+
+def _block(block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Tensor:
+    """Each norm writes straight after the cached frames, and the last convolution adds the shortcut."""
+    if feat_cache is None or torch.is_grad_enabled():
+        return stock_forward(block, x, feat_cache, feat_idx)
+    shortcut = block.conv_shortcut(x)
+    for norm, conv, residual in ((block.norm1, block.conv1, None), (block.norm2, block.conv2, shortcut)):
+        slot = feat_idx[0]
+        feat_idx[0] += 1
+        joined = _after(feat_cache[slot], x)
+        past_frames = joined.shape[2] - x.shape[2]
+        norm(x, out=joined[:, :, past_frames:])
+        feat_cache[slot] = x = None  # type: ignore[assignment]
+        feat_cache[slot] = joined[:, :, -_CACHED_FRAMES:].clone()
+        x = conv(joined, past_frames=past_frames, residual=residual)
+        del joined
+    return x
+
+
+FUSIONS: dict[type, Fusion] = {
+    **dict.fromkeys((wan.AutoencoderKLWan, qwen.AutoencoderKLQwenImage), _fuse_vae),
+    **dict.fromkeys((wan.WanCausalConv3d, qwen.QwenImageCausalConv3d), _fuse_conv),
+    **dict.fromkeys((wan.WanResidualBlock, qwen.QwenImageResidualBlock), _fuse_block),
+    **dict.fromkeys((wan.WanResample, qwen.QwenImageResample), _fuse_resample),
+    **dict.fromkeys((wan.WanAttentionBlock, qwen.QwenImageAttentionBlock), _fuse_attention),
+}

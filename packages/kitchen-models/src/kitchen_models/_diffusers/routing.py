@@ -1,0 +1,105 @@
+"""Finds a model's attention modules and sends their calls to a router, which it tells of each step."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kitchen_core._sdk import torch_private, warn_once
+from kitchen_models._attention import Router, Routing
+from kitchen_models._diffusers.override import Change, stock_forward
+
+_CALLS = {"scaled_dot_product_attention", "dispatch_attention_fn"}
+# diffusers calls this on each model of a pipeline when a generation ends.
+_AT_END = "_reset_stateful_cache"
+# And this on the pipeline before the first step, which also covers a generation that was interrupted.
+_AT_START = "progress_bar"
+
+
+def attends(module: nn.Module) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return hasattr(module, "processor") or not _CALLS.isdisjoint(code.co_names if code else ())
+
+
+def routed(module: nn.Module, fused: Change | None, router: Router | None) -> Change:
+    """The module's forward, fused or not, with its attention given to the router if there is one."""
+    inner = fused or Change(module, stock_forward)
+    if router is None:
+        return inner
+    settings = router.settings
+    sparse = f", sparse from {settings.sparse_from}" if settings.tau is not None else ""
+    note = f"attention in INT8 from {settings.int8_from} keys{sparse}"
+    return Change(module, _attend, (router, inner.function, inner.settings), note)
+
+
+def _attend(
+    module: nn.Module,
+    router: Router,
+    forward: Callable[..., Any],
+    settings: tuple[Any, ...],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    mode = Routing(router)
+    if torch_private.under_function_mode():
+        # Perturbed-attention guidance is a mode that answers for the attention, so it must be asked first.
+        return torch_private.call_beneath_modes(mode, lambda: forward(module, *settings, *args, **kwargs))
+    with mode:
+        out = forward(module, *settings, *args, **kwargs)
+    if not torch.compiler.is_compiling() and not mode.reached:
+        name = type(getattr(module, "processor", module)).__name__
+        warn_once(
+            f"{name} does not use Kitchen's attention, since it never reached PyTorch's own "
+            "scaled_dot_product_attention: a processor, an attention backend or a patch has taken its place"
+        )
+    return out
+
+
+def timestep_position(model: nn.Module) -> int | None:
+    names = list(inspect.signature(type(model).forward).parameters)[1:]
+    return names.index("timestep") if "timestep" in names else None
+
+
+def count_steps(target: Any, denoisers: Iterable[nn.Module], router: Router | None) -> None:
+    """In place of any count that an earlier call set up."""
+    counts = router is not None and router.settings.dense_steps > 0
+    for owner, method in _boundaries(target, denoisers):
+        if getattr(vars(owner).get(method), "func", None) is _restart:
+            del vars(owner)[method]
+        if counts:
+            vars(owner)[method] = partial(_restart, owner, method, router)
+    for model in denoisers:
+        for key, hook in list(model._forward_pre_hooks.items()):
+            if isinstance(hook, _StepCounter):
+                del model._forward_pre_hooks[key], model._forward_pre_hooks_with_kwargs[key]
+        if router and counts:
+            model.register_forward_pre_hook(_StepCounter(router, timestep_position(model)), with_kwargs=True)
+
+
+def _boundaries(target: Any, denoisers: Iterable[nn.Module]) -> Iterator[tuple[Any, str]]:
+    yield from ((model, _AT_END) for model in denoisers)
+    if hasattr(type(target), _AT_START):
+        yield target, _AT_START
+
+
+def _restart(owner: Any, method: str, router: Router, /, *args: Any, **kwargs: Any) -> Any:
+    router.restart()
+    stock = getattr(type(owner), method, None)
+    return stock and stock(owner, *args, **kwargs)
+
+
+class _StepCounter:
+    """A hook that reads each call's timestep. That waits for the GPU, once for each run of the model."""
+
+    def __init__(self, router: Router, position: int | None) -> None:
+        self.router, self.position = router, position
+
+    @torch_private.never_compiled
+    def __call__(self, _model: nn.Module, args: Any, kwargs: Any) -> None:
+        time = kwargs["timestep"] if "timestep" in kwargs else args[self.position]
+        # Conditioning tokens may have a fixed time of their own, at either end of the range.
+        self.router.note_timestep(float(sum(time.float().aminmax()) if isinstance(time, Tensor) else time))
