@@ -7,6 +7,7 @@ include(Kitchen)
 
 kitchen_add_wheel(kitchen_attn
   LAUNCHERS csrc/launchers.cpp
-  KERNELS csrc/attention.hip csrc/attention_prepare.hip csrc/rope.hip csrc/sol_pool.hip csrc/sol_route.hip
-          csrc/sol_tokens.hip
-  HOPPER_KERNELS csrc/attention_hopper.hip)
+  KERNELS csrc/int8/attention.hip csrc/int8/attention_prepare.hip
+          csrc/rope/rope.hip
+          csrc/sol/sol_pool.hip csrc/sol/sol_route.hip csrc/sol/sol_tokens.hip
+  HOPPER_KERNELS csrc/hopper/attention_hopper.hip)

@@ -1,6 +1,6 @@
 #include "kitchen/host/bindings.h"
-#include "rope_launch.h"
-#include "sol_launch.h"
+#include "rope/launch.h"
+#include "sol/launch.h"
 
 PYBIND11_MODULE(_launchers, module) {
   kitchen::bind_context(module);

@@ -10,12 +10,12 @@ from kitchen_core._ops.attn.attention_plan import Plan, Sizes
 from kitchen_core._ops.attn.sol_reference import LOG2_E
 from kitchen_core._sdk import Gpu
 
-# For tests and benchmarks: `Overrides` in attention_launch.h.
+# For tests and benchmarks: `Overrides` in int8/launch.h.
 portable = False
 dense_rows = 0
 most_blocks = 0
 
-# `Step` in attention_launch.h.
+# `Step` in int8/launch.h.
 CLEAR, SUMMARIZE, MEASURE, PACK = 1, 2, 4, 8
 
 # The buffer, each slot's offset in it, and tensors that stand in for the first slots.
@@ -46,7 +46,7 @@ def prepare(
     drifts: bool = False,
     carried: Sequence[Tensor | None] = (None,) * 4,
 ) -> None:
-    """Summarize and quantize q, k and v. `prepare` in attention_launch.h describes the arguments."""
+    """Summarize and quantize q, k and v. `prepare` in int8/launch.h describes the arguments."""
     gpu.launch(
         "prepare", sizes, slots, steps, sources, tiles, _views.key_mask(key_mask), block_len, order,
         scale * LOG2_E, shifts, drifts, carried,

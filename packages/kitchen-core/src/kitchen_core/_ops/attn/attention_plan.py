@@ -13,7 +13,7 @@ MAX_HEAD_DIM = 256
 SOL_DIMS = (64, 96, 128, MAX_HEAD_DIM)
 DENSE_DIMS = (64, 128, MAX_HEAD_DIM)
 
-# The order of `Slot` in kitchen-attn's attention_workspace.h.
+# The order of `Slot` in kitchen-attn's int8/workspace.h.
 SLOTS = (
     "q_codes", "k_codes", "v_codes", "q_scales", "k_scales", "value_scale", "bias", "centre", "counts",
     "key_means", "variance", "drift", "value_means", "centroids", "tail_values", "tail_weights", "lists",

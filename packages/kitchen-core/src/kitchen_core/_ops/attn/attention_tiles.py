@@ -1,4 +1,4 @@
-"""The quantized tiles of Q, K and V, in PyTorch. kitchen-attn's attention_args.h describes the format.
+"""The quantized tiles of Q, K and V, in PyTorch. kitchen-attn's int8/args.h describes the format.
 
 It is the same on every backend, so one may quantize what another attends to. Rows come in multiples of 64.
 """

@@ -2,8 +2,8 @@
 // to.
 //
 // A wave takes four query blocks of one head, and 128 key blocks at a time, four to a lane.
-#include "attention_mask.h"
-#include "attention_rows.h"
+#include "common/mask.h"
+#include "int8/rows.h"
 
 namespace kitchen::attention {
 namespace {

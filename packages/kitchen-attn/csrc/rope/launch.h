@@ -4,7 +4,7 @@
 #include <array>
 
 #include "kitchen/host/bindings.h"
-#include "rope_args.h"
+#include "rope/args.h"
 
 namespace kitchen::rope {
 

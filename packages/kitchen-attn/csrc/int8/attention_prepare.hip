@@ -1,6 +1,6 @@
 // From Q, K and V to their quantized tiles: clear, summarize, measure, pack.
-#include "attention_mask.h"
-#include "attention_rows.h"
+#include "common/mask.h"
+#include "int8/rows.h"
 
 namespace kitchen::attention {
 namespace {

@@ -4,9 +4,9 @@
 //           top bins and averages the rest. Either way the keys are cut into stretches, to fill the GPU.
 //   merge   adds those averages to the two blocks' tails
 //   gather  makes tiles of the admitted keys, which attention then visits after the routed ones
-#include "attention_loop.h"
-#include "attention_rows.h"
-#include "attention_work.h"
+#include "int8/loop.h"
+#include "int8/rows.h"
+#include "int8/work.h"
 
 namespace kitchen::attention {
 namespace {

@@ -5,8 +5,8 @@
 // four times the size of a 16-bit row, so they are read once and kept in registers.
 
 #include "kitchen/floats.h"
-#include "rope_args.h"
-#include "rope_math.h"
+#include "rope/args.h"
+#include "rope/math.h"
 
 namespace kitchen::rope {
 namespace {

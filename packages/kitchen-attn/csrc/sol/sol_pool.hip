@@ -1,8 +1,8 @@
 // With reordered rows, each key block is pooled into the one key that scores as the block does, to first
 // order around the head's mean query a. With pi = softmax(a . k) within the block, that is the key sum pi k,
 // the value sum pi v, and as its bias the entropy of pi.
-#include "attention_mask.h"
-#include "attention_rows.h"
+#include "common/mask.h"
+#include "int8/rows.h"
 
 namespace kitchen::attention {
 namespace {

@@ -10,11 +10,11 @@
 //   weigh(sums, scales, tile, take)    calls take(weights), unless the tile is to be left out
 #pragma once
 
-#include "attention_softmax.h"
+#include "int8/softmax.h"
 
 namespace kitchen::attention {
 
-// What the policies' loads take: rows of bytes, in the patches that attention_args.h describes.
+// What the policies' loads take: rows of bytes, in the patches that int8/args.h describes.
 template <int RowBytes>
 struct PatchedTile {
   const u8* bytes;

@@ -2,12 +2,11 @@
 #pragma once
 
 #include <array>
-#include <optional>
 #include <tuple>
 #include <vector>
 
-#include "attention_args.h"
-#include "kitchen/host/bindings.h"
+#include "common/view_arguments.h"
+#include "int8/args.h"
 
 namespace kitchen::attention {
 
@@ -26,25 +25,7 @@ struct Problem {
   std::string kernel(const char* stem) const { return stem + std::to_string(dim); }
 };
 
-// The tensor, its strides along batch, row and head, and its dtype.
-using ViewArgument = std::optional<std::tuple<Address, i64, i64, i64, Dtype>>;
-
-inline View to_view(const ViewArgument& argument) {
-  if (!argument) return {};
-  const auto& [data, batch, row, head, dtype] = *argument;
-  return {data, batch, row, head, dtype};
-}
-
-// A view, and whether it holds bools.
-using MaskArgument = std::optional<std::tuple<Address, i64, i64, i64, Dtype, bool>>;
-
-inline Mask to_mask(const MaskArgument& argument) {
-  if (!argument) return {};
-  const auto& [data, batch, row, head, dtype, is_bool] = *argument;
-  return {data, batch, head, row, dtype, is_bool};
-}
-
-// The order of SLOTS in kitchen_core/_ops/attention_plan.py, which gives each its size.
+// The order of SLOTS in kitchen_core/_ops/attn/attention_plan.py, which gives each its size.
 // clang-format off
 enum Slot {
   kQCodes, kKCodes, kVCodes, kQScales, kKScales, kValueScale, kBias, kCentre, kCounts, kKeyMeans,

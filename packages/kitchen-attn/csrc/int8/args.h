@@ -1,7 +1,7 @@
 // The quantized form of Q, K and V, and the arguments of the attention kernels.
 //
 // All is cut into tiles of 64 rows, head by head. A tile is a matrix of bytes stored as 8 x 16 patches, row
-// of patches after row of patches: wgmma reads that as it is, and it has no bank conflicts on any family.
+// of patches after row of patches, which has no bank conflicts on any family.
 //
 //   Q  64 x D signed codes, rotated. One scale a row, which includes scale * log2(e).
 //   K  64 x D signed codes, centred and rotated. Key i is in row slot_of(i), and has scale i / 4 % 4 of the
@@ -9,10 +9,10 @@
 //   V  D x 64 codes plus 128, transposed, channel c in row slot_of(c). One middle and one step a channel.
 //
 // Scores and biases are in log2 units. A key that is masked or absent has the bias -inf.
-// kitchen_core/_ops/attention_tiles.py reads and writes the same format.
+// kitchen_core/_ops/attn/attention_tiles.py reads and writes the same format.
 #pragma once
 
-#include "kitchen/types.h"
+#include "common/views.h"
 
 namespace kitchen::attention {
 
@@ -33,13 +33,6 @@ KITCHEN_SHARED_CODE int slot_of(int index) { return (index & ~14) | (index & 12)
 
 // A wave takes 16 query rows and at most 128 output channels.
 KITCHEN_SHARED_CODE int loop_threads(int dim, int rows) { return rows / 16 * ceil_div(dim, 128) * kWaveSize; }
-
-// A (batch, row, head, channel) view whose channels are contiguous, 16-byte aligned and a multiple of 8.
-struct View {
-  void* data;
-  i64 batch_stride, row_stride, head_stride;
-  Dtype dtype;
-};
 
 // One side of the product: the queries, or the keys and values.
 struct Extent {
@@ -74,14 +67,6 @@ struct Summaries {
   float* key_means;  // [head][D / 4][block][4]
   float* value_means;
   float* centroids;  // mean queries, times scale * log2(e)
-};
-
-// Additive floats, or bools. Strides count elements; one that is broadcast is 0.
-struct Mask {
-  const void* data;
-  i64 batch_stride, head_stride, row_stride;
-  Dtype dtype;
-  bool is_bool;
 };
 
 struct ClearArgs {
@@ -223,12 +208,5 @@ struct TokenArgs {
   bool counting;
   i64 first;
 };
-
-// The Hopper loop takes this many tiles a step, and has two steps in shared memory.
-constexpr int kHopperStages = 2;
-KITCHEN_SHARED_CODE int hopper_tiles(int dim, bool sparse) { return sparse && dim <= 128 ? 2 : 1; }
-KITCHEN_SHARED_CODE int hopper_shared_bytes(int dim, int tiles) {
-  return (1 + 2 * kHopperStages * tiles) * kTile * dim + 256;
-}
 
 }  // namespace kitchen::attention

@@ -2,7 +2,7 @@
 // output. The portable loop and Hopper's share it.
 #pragma once
 
-#include "attention_softmax.h"
+#include "int8/softmax.h"
 
 namespace kitchen::attention {
 

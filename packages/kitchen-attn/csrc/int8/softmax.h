@@ -11,7 +11,8 @@
 // output is hardly ever rescaled.
 #pragma once
 
-#include "attention_mask.h"
+#include "common/mask.h"
+#include "int8/args.h"
 #include "kitchen/mma/policy.h"
 
 namespace kitchen::attention {

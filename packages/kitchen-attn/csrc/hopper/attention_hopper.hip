@@ -6,7 +6,8 @@
 // hide behind the others' softmax. No registers are left for a copying wave, so the waves start the copies
 // while they wait for a product. Blocks of three groups that share their tiles were 4 to 10% slower on an
 // H100 and an H200, at 16384 to 32768 dense keys.
-#include "attention_work.h"
+#include "hopper/args.h"
+#include "int8/work.h"
 #include "kitchen/hopper/copy.h"
 #include "kitchen/hopper/wgmma.h"
 

@@ -1,6 +1,6 @@
 // Dense and sparse attention on quantized tiles, for every family.
-#include "attention_loop.h"
-#include "attention_work.h"
+#include "int8/loop.h"
+#include "int8/work.h"
 
 namespace kitchen::attention {
 namespace {

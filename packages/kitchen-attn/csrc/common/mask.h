@@ -1,7 +1,7 @@
 // Reads a mask as biases in log2 units.
 #pragma once
 
-#include "attention_args.h"
+#include "common/views.h"
 #include "kitchen/floats.h"
 
 namespace kitchen::attention {

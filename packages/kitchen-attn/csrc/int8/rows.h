@@ -3,7 +3,7 @@
 // Thread t holds row t / 4, and of every 32 channels the eight from 8 * (t % 4) on.
 #pragma once
 
-#include "attention_args.h"
+#include "int8/args.h"
 #include "kitchen/floats.h"
 
 namespace kitchen::attention {

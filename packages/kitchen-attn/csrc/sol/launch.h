@@ -3,7 +3,7 @@
 
 #include <utility>
 
-#include "attention_launch.h"
+#include "int8/launch.h"
 
 namespace kitchen::attention {
 
@@ -139,7 +139,12 @@ inline void attend_sparsely(const Queue& queue, Sizes sizes, WorkspaceArgument s
   const u32 pairs = ceil_div(q_blocks, 2), first_long = lesser<u32>(sinks[2] / 2, pairs);
   const u32 end_long = sinks[2] < sinks[3] ? lesser<u32>(ceil_div(sinks[3], 2), pairs) : first_long;
   args.schedule = {u32(problem.q_heads()), pairs, first_long, end_long - first_long};
-  if (!budget) return attend(queue, problem, args, kTile, overrides, 0, 2 * problem.q_heads() * pairs);
+  const auto attend_pairs = [&](i64 first, i64 end) {
+    if (queue.hardware().hopper && !Overrides(overrides).portable)
+      return attend_on_hopper(queue, problem, args, overrides, 2 * first, 2 * end);
+    attend(queue, problem, args, kTile, overrides, 2 * first, 2 * end);
+  };
+  if (!budget) return attend_pairs(0, problem.q_heads() * pairs);
 
   args.extra_tiles = budget / kTile;
   args.extra = workspace.tiles_in(kExtraTiles, i64(pairs_at_once) * args.extra_tiles, problem.dim);
@@ -162,7 +167,7 @@ inline void attend_sparsely(const Queue& queue, Sizes sizes, WorkspaceArgument s
     args.first_pair = scan.first = first;
     queue.launch({"sol_tokens", problem.kernel("sol_gather_"), {count * args.extra_tiles}, kPrepareThreads},
                  scan);
-    attend(queue, problem, args, kTile, overrides, 2 * first, 2 * (first + count));
+    attend_pairs(first, first + count);
   });
 }
 
