@@ -15,7 +15,7 @@ from nox.command import CommandFailed
 sys.path.insert(0, str(Path(__file__).parent))
 sys.path.insert(0, str(Path(__file__).parent / "shared" / "cmake"))
 from targets import GENERIC, RDNA, choose_targets
-from tools import budgets, environment
+from tools import budgets, environment, version
 from tools.environment import KERNEL_PACKAGES, PACKAGES, ROOT
 
 # The sessions share one environment of their own making.
@@ -127,8 +127,14 @@ def install(session: nox.Session) -> None:
 
 
 @nox.session
+def stamp(_session: nox.Session) -> None:
+    """Copy the VERSION file into every wheel."""
+    version.stamp()
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
-    """Run ruff, mypy and clang-format."""
+    """Run ruff, mypy, clang-format and the import rules, and compare the API with the last release."""
     env = environment.shared()
     env.install_torch()
     env.install_groups("lint", "test")
@@ -143,6 +149,12 @@ def lint(session: nox.Session) -> None:
         "ruff check": ["-m", "ruff", "check"],
         "ruff format": ["-m", "ruff", "format", "--check"],
         "mypy": ["-m", "mypy"],
+        "import rules": [
+            "-c",
+            "from importlinter.cli import lint_imports_command as run; run()",
+            "--no-cache",
+        ],
+        "released API": ["-m", "tools.released"],
         "clang-format": [
             "-c",
             "import clang_format; clang_format.clang_format()",
@@ -151,11 +163,12 @@ def lint(session: nox.Session) -> None:
             *native,
         ],
     }
+    sources = os.pathsep.join(str(ROOT / "packages" / name / "src") for name in PACKAGES)
     failed = []
     for name, args in commands.items():
         session.log(name)
         try:
-            session.run(env.python, *args, external=True, log=False)
+            session.run(env.python, *args, env={"PYTHONPATH": sources}, external=True, log=False)
         except CommandFailed:
             failed.append(name)
     if failed:

@@ -12,6 +12,12 @@ import torch
 
 from kitchen_core import _cli
 from kitchen_core._machine import discovery, platform
+from kitchen_core._sdk import INTERFACE, require
+
+MANIFEST = """
+from kitchen_core._sdk import Kernel, Plugin
+ENTRY = Plugin(package="kitchen_odd", interface={}, kernels=[Kernel(op="{}", family="odd", run=print)])
+"""
 
 
 def python(code, *path):
@@ -80,6 +86,7 @@ def plant(tmp_path, monkeypatch):
         ("def (", discovery.VERSION, "SyntaxError"),
         ("ENTRY = 3", discovery.VERSION, "not a Plugin"),
         ("raise SystemExit('it must not be imported')", "9.9", "it is version 9.9"),
+        (MANIFEST.format(INTERFACE + 1, "odd"), discovery.VERSION, f"for interface {INTERFACE + 1}"),
     ],
 )
 def test_a_broken_or_mismatched_wheel_is_reported_and_skipped(
@@ -87,11 +94,30 @@ def test_a_broken_or_mismatched_wheel_is_reported_and_skipped(
 ):
     sound = {entry.dist.name.replace("_", "-") for entry in metadata.entry_points(group="kitchen.plugins")}
     plant(source, version)
-    with pytest.warns(UserWarning, match=f"Kitchen skips kitchen-odd: .*{reason}"):
-        discovery.discover()
+    with pytest.warns(UserWarning, match=f"Kitchen skips kitchen-odd: .*{reason}.* install .*kitchen-odd"):
+        discovery.discover(INTERFACE)
     assert set(discovery.plugins) == sound
     assert _cli.main(["doctor"]) == 0
     assert "kitchen-odd was skipped" in capsys.readouterr().out
+
+
+def test_a_second_wheel_that_claims_an_op_is_reported(no_wheels, plant):
+    plant(MANIFEST.format(INTERFACE, "adaln"))
+    with pytest.warns(UserWarning, match="it claims adaln, which kitchen-(odd|quant) has already"):
+        discovery.discover(INTERFACE)
+    assert len(discovery.skipped) == 1
+
+
+def test_a_wheel_without_a_manifest_must_match_too(no_wheels, plant):
+    with pytest.raises(
+        ImportError, match=r"kitchen-odd cannot be used: .*interface 0.* install .*kitchen-odd"
+    ):
+        require("kitchen-odd", interface=0)
+    plant("", "9.9", "kitchen.commands")
+    with pytest.warns(UserWarning, match="skips kitchen-odd"):
+        discovery.discover(INTERFACE)
+    with pytest.raises(ImportError, match=r"cannot be used: it is version 9\.9.* install .*kitchen-odd"):
+        require("kitchen-odd", INTERFACE)
 
 
 def test_another_wheel_adds_a_command(plant):

@@ -135,6 +135,7 @@ def test_doctors_fixes_work(tmp_path, libraries):
     env.pip("install", release("kitchen-core", ".whl"))
     env.run(*shlex.split(env.doctor()["wheels"]["kitchen-vae"]["fix"]), with_torch=False)
     assert env.doctor()["wheels"]["kitchen-vae"]["targets"] == RDNA
-    code = "from kitchen_core import _fixes; print(_fixes.install('kitchen-vae', targets=['gfx12-generic']))"
+    code = "from kitchen_core._machine.install_commands import install"
+    code += "; print(install('kitchen-vae', targets=['gfx12-generic']))"
     env.run(*shlex.split(env.run(env.python, "-c", code)), with_torch=False)
     assert env.doctor()["wheels"]["kitchen-vae"]["targets"] == ["gfx12-generic"]

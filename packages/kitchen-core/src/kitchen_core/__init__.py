@@ -1,9 +1,9 @@
 """Kitchen: fast kernels for diffusion models, with comfy-kitchen's API."""
 
-from kitchen_core._base import torch_version  # noqa: F401
+from kitchen_core._base import torch_version as _torch_version  # noqa: F401
 
 # isort: split
-from kitchen_core import registry
+from kitchen_core import _sdk, registry
 from kitchen_core._base.errors import (
     ArgumentError,
     BackendError,
@@ -20,7 +20,7 @@ from kitchen_core._engine.selection import (
     set_backend_priority,
     use_backend,
 )
-from kitchen_core._machine import discovery
+from kitchen_core._machine import discovery as _discovery
 from kitchen_core._ops.attn.attention_availability import int8_attention_is_available, sol_attn_is_available
 from kitchen_core._ops.attn.attention_plan import sol_attn_plan
 from kitchen_core._ops.attn.exact import attention
@@ -147,7 +147,7 @@ __all__ = [
     "stochastic_rounding_fp8",
     "use_backend",
 ]
-__version__ = discovery.VERSION
+__version__ = _discovery.VERSION
 
 # Last: a kernel wheel imports the ops above from this module.
-discovery.discover()
+_discovery.discover(_sdk.INTERFACE)

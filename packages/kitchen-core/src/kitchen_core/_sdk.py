@@ -9,7 +9,7 @@ from kitchen_core._engine.dispatch import why_no_kernel, worth_calling
 from kitchen_core._engine.functions import public_functions
 from kitchen_core._engine.signature import signature
 from kitchen_core._engine.warning import warn_once
-from kitchen_core._machine import platform
+from kitchen_core._machine import discovery, platform
 from kitchen_core._machine.device_option import Subparsers, add_device, chosen_device
 from kitchen_core._machine.platform import Device
 from kitchen_core._machine.plugin import MATRIX_ISAS, Gpu, Kernel, Plugin, every_tile
@@ -48,6 +48,7 @@ __all__ = [
     "platform",
     "public_functions",
     "recording",
+    "require",
     "round_up",
     "signature",
     "torch_private",
@@ -55,3 +56,15 @@ __all__ = [
     "why_no_kernel",
     "worth_calling",
 ]
+
+
+def require(wheel: str, interface: int) -> None:
+    """For a wheel that has no manifest: refuse to be imported beside a core that it does not match."""
+    try:
+        if wheel in discovery.skipped:
+            raise ImportError(discovery.skipped[wheel].removeprefix("ImportError: "))
+        discovery.check_interface(interface, INTERFACE)
+    except ImportError as error:
+        raise ImportError(
+            f"{wheel} cannot be used: {error}. To mend it, run: {discovery.mend(wheel)}"
+        ) from None

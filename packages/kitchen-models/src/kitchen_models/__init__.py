@@ -1,5 +1,8 @@
 """Kitchen for whole models: quantized layers, checkpoints, diffusers and ComfyUI."""
 
+from kitchen_models import _interface  # noqa: F401
+
+# isort: split
 from kitchen_models._attention import Attention
 from kitchen_models._checkpoint.convert import ConvertedLayer, convert_checkpoint
 from kitchen_models._checkpoint.errors import CheckpointError

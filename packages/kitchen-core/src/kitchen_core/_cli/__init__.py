@@ -13,8 +13,6 @@ from importlib import metadata
 from kitchen_core._cli import bench, demo, doctor, selftest
 from kitchen_core._machine import discovery
 
-GROUP = "kitchen.commands"
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="kitchen", description="Fast kernels for diffusion models.")
@@ -22,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (doctor, demo, selftest, bench):
         command.register(subparsers)
-    for entry in metadata.entry_points(group=GROUP):
+    for entry in metadata.entry_points(group=discovery.COMMANDS):
         try:
             discovery.load(entry)(subparsers)
         except Exception as error:  # A damaged wheel must not take `kitchen doctor` down with it.

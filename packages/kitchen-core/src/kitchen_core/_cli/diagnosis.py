@@ -95,7 +95,7 @@ def _wheel(wheel: str) -> dict[str, Any]:
         version = None
     entry: dict[str, Any] = {"installed": version is not None, "version": version, "targets": []}
     try:
-        return entry | {"targets": list(dispatch.plugin_of(wheel).index["built"])} | _problem()
+        return entry | {"targets": list(discovery.plugin_of(wheel).index["built"])} | _problem()
     except UnavailableError as error:
         return entry | _problem(error.reason, error.fix)
 

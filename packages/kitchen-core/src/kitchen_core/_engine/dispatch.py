@@ -11,9 +11,9 @@ from kitchen_core._base.variables import is_strict
 from kitchen_core._engine import selection
 from kitchen_core._engine.declaration import Declaration, declared
 from kitchen_core._engine.warning import warn_once
-from kitchen_core._machine import discovery, install_commands, platform
+from kitchen_core._machine import discovery, platform
 from kitchen_core._machine.platform import Device
-from kitchen_core._machine.plugin import Gpu, Kernel, Plugin, UnavailableError
+from kitchen_core._machine.plugin import Gpu, Kernel, UnavailableError
 
 
 class Choice(NamedTuple):
@@ -65,18 +65,9 @@ def worth_calling(op: str, place: torch.device) -> bool:
     return False
 
 
-def plugin_of(wheel: str) -> Plugin:
-    if wheel in discovery.skipped:
-        fix = install_commands.install("kitchen-core", wheel, replace=True)
-        raise UnavailableError(f"{wheel} was skipped: {discovery.skipped[wheel]}", fix)
-    if wheel not in discovery.plugins:
-        raise UnavailableError(f"{wheel} is not installed", install_commands.install(wheel))
-    return discovery.plugins[wheel]
-
-
 def _find_kernel(op: Declaration, device: Device) -> Choice:
     if op.name not in discovery.kernels:
-        raise UnavailableError(f"{plugin_of(op.wheel).wheel} has no {op.name} kernel")
+        raise UnavailableError(f"{discovery.plugin_of(op.wheel).wheel} has no {op.name} kernel")
     plugin, kernel = discovery.kernels[op.name]
     gpu = plugin.gpu(device)
     if gpu.isa not in kernel.isas:
