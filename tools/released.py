@@ -1,0 +1,46 @@
+"""Compares the checkout with the last release. Prints what would break its users, and fails if any does."""
+
+import re
+import subprocess
+from collections.abc import Iterator
+
+import griffe
+
+from tools import version
+from tools.environment import PACKAGES, ROOT
+
+RELEASED = "fc8be5e"
+_MODULES = [name.replace("-", "_") for name in PACKAGES]
+_SOURCES = [f"packages/{name}/src" for name in PACKAGES]
+
+
+def _is_only_a_move(breakage: griffe.Breakage) -> bool:
+    """griffe knows a base class by the private module that defines it."""
+    return breakage.kind is griffe.BreakageKind.CLASS_REMOVED_BASE and (
+        {str(base) for base in breakage.old_value} <= {str(base) for base in breakage.obj.bases}
+    )
+
+
+def api_breakages() -> Iterator[str]:
+    for module in _MODULES:
+        # A kernel wheel's public names are core's, so aliases are followed into core.
+        options = {"search_paths": _SOURCES, "resolve_aliases": True, "resolve_external": True}
+        old = griffe.load_git(module, ref=RELEASED, repo=ROOT, allow_inspection=False, **options)
+        new = griffe.load(module, allow_inspection=False, **options)
+        for breakage in griffe.find_breaking_changes(old, new):
+            if not _is_only_a_move(breakage):
+                yield breakage.explain()
+
+
+def version_faults() -> Iterator[str]:
+    command = ["git", "show", f"{RELEASED}:packages/kitchen-core/pyproject.toml"]
+    if f'\nversion = "{version.VERSION}"' in subprocess.check_output(command, cwd=ROOT, text=True):
+        yield f"VERSION is {version.VERSION}, which is released: raise it"
+    if not re.search(rf"^## {re.escape(version.VERSION)}$", (ROOT / "CHANGELOG.md").read_text("utf-8"), re.M):
+        yield f"CHANGELOG.md has no section for {version.VERSION}"
+    for path in version.stale():
+        yield f"{path} is not at {version.VERSION}: run `python dev.py stamp`"
+
+
+if __name__ == "__main__":
+    raise SystemExit("\n".join([*version_faults(), *api_breakages()]) or 0)
