@@ -5,6 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import cases
+import kitchen_core as ck
 from backends import Backend
 from kitchen_core._base.dtypes import FLOAT8S
 from kitchen_core._engine.calling import recording
@@ -14,10 +15,17 @@ from measures import same_bits
 contract_cases = pytest.mark.parametrize("case", cases.parameters(lambda case: case.contract))
 
 
-@pytest.fixture
+@pytest.fixture(params=["references", "kernels"])
 def native(request):
-    """The real GPU if there is one, and else the references."""
-    return Backend("gpu" if "gpu" in request.config.getoption("--backends") else "eager")
+    """The kernels are on the real GPU if there is one, and else on the last target that is simulated."""
+    name = request.config.getoption("--backends").split(",")[-1]
+    if request.param == "references" or not name.startswith("gfx"):
+        yield Backend("eager" if request.param == "references" else name)
+        return
+    import simulator
+
+    with simulator.simulate(name) as machine:
+        yield Backend(name, machine)
 
 
 def copies(tree):
@@ -47,7 +55,8 @@ def test_opcheck(case, native):
         # The schema test cannot compare FP8. test_case checks those inputs' bytes instead.
         if not any(isinstance(value, torch.Tensor) and value.dtype in FLOAT8S for value in args):
             checks.append("test_schema")
-        torch.library.opcheck(op.overload, args, test_utils=checks)
+        with native.running():
+            torch.library.opcheck(op.overload, args, test_utils=checks)
 
 
 @contract_cases
@@ -59,6 +68,27 @@ def test_compiles_as_one_graph(case, native):
         actual = compiled(**copies(arguments))
     with native.running():
         assert_same(actual, case.function(**copies(arguments)))
+
+
+def test_a_block_compiles_with_inductor(native):
+    """Inductor trusts the fakes' strides, reuses buffers, and turns an op that writes back into one."""
+
+    def block(x, codes, scales, modulation, freqs):
+        x = ck.adaln(x, modulation, modulation)
+        q, k, v = ck.int8_linear(x, codes, scales).unflatten(-1, (3, 2, 64)).unbind(2)
+        ck.apply_rope_(q, k, freqs)
+        out = ck.int8_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+        return out.transpose(1, 2).flatten(2) * 2
+
+    x, modulation = torch.randn(1, 40, 128).bfloat16(), torch.randn(128)
+    weight = torch.randint(-127, 128, (384, 128), dtype=torch.int8), torch.rand(384) / 800
+    args = native.place((x, *weight, modulation, torch.randn(1, 40, 1, 32, 2, 2)))
+    torch.compiler.reset()
+    with native.running() as calls:
+        actual = torch.compile(block, fullgraph=True, backend="inductor")(*args)
+    assert {call.op.name for call in calls} >= {"adaln", "int8_gemm", "rope_", "int8_attention"}
+    with native.running():
+        assert_same(actual, block(*args))
 
 
 @contract_cases

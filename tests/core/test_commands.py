@@ -129,8 +129,6 @@ def test_the_demo_without_a_gpu(monkeypatch, capsys):
 
 
 def test_the_demo_on_kernels(kernel_backend, capsys, monkeypatch):
-    if kernel_backend.name.startswith("gfx10"):
-        pytest.skip("RDNA2 has no attention kernel")
     monkeypatch.setattr(demo, "_median_ms", lambda *_: 1.0)
     with kernel_backend.running():
         assert _cli.main(["demo", "--tokens", "64" if kernel_backend.is_simulated else "4096"]) == 0

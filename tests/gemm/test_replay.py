@@ -5,13 +5,16 @@ These tests call the op directly: `Backend.run` records, and a recorded call is 
 
 import gc
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import kitchen_core as ck
 from cases.gemm import codes
 from kitchen_core._engine import dispatch, replay
+from kitchen_core._machine import platform
 from measures import VIEWS, same_bits
 
 
@@ -82,6 +85,60 @@ def test_selection_and_autograd_still_apply(kernel_backend):
     ck.set_backend_priority([])
     with pytest.raises(ck.NoCapableBackendError):
         ck.int8_linear(**arguments)
+
+
+@pytest.mark.parametrize("name", ["x", "bias", "residual_scale"])
+def test_another_dtype_of_the_same_size_is_another_call(name, kernel_backend):
+    arguments = layer(kernel_backend)
+    learn(arguments | {name: arguments[name].bfloat16()})
+    assert_right(kernel_backend, arguments | {name: arguments[name].half()})
+
+
+def _disabled():
+    for name in ("hip", "cuda"):
+        ck.disable_backend(name)
+    return nullcontext()
+
+
+@pytest.mark.parametrize(
+    "select",
+    [lambda: ck.use_backend("eager"), lambda: nullcontext(ck.set_backend_priority(["eager"])), _disabled],
+    ids=["override", "priority", "disabled"],
+)
+def test_another_selection_is_another_call(select, kernel_backend, monkeypatch):
+    arguments = layer(kernel_backend)
+    learn(arguments)
+    monkeypatch.setattr(platform.current, "launch", None)
+    with pytest.raises(TypeError, match="not callable"):
+        ck.int8_linear(**arguments)
+    with select():
+        assert ck.int8_linear(**arguments).isfinite().all()
+
+
+def test_torchs_modes_see_a_call_that_was_learnt_without_them(kernel_backend):
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    arguments, seen = layer(kernel_backend), []
+    learn(arguments)
+    with Watcher():
+        ck.int8_linear(**arguments)
+    assert torch.ops.kitchen.int8_gemm.default in seen
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.inference_mode, lambda: torch.device("meta"), lambda: torch.autocast("cpu")]
+)
+def test_a_call_learnt_under_a_mode_is_right_outside_it_and_the_reverse(mode, kernel_backend):
+    arguments = layer(kernel_backend)
+    with mode():
+        learn(arguments)
+        inside = ck.int8_linear(**arguments)
+    assert same_bits(inside.cpu(), kernel_backend.run(ck.int8_linear, **arguments))
+    assert_right(kernel_backend, arguments)
+    assert not ck.int8_linear(**arguments).is_inference()
 
 
 def test_an_equal_value_of_another_type_is_checked(kernel_backend):
