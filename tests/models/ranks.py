@@ -44,9 +44,10 @@ def split_wan():
 def main(folder, device):
     dist.init_process_group("gloo")
     results = {}
-    for name, (function, calls) in torch.load(folder / "cases.pt").items():
+    for name, (usual, calls) in torch.load(folder / "cases.pt").items():
         arguments = calls[dist.get_rank()]
         arguments = {key: x.to(device) if torch.is_tensor(x) else x for key, x in arguments.items()}
+        function = arguments.pop("function", usual)
         try:
             with recording() as ran:
                 out = getattr(km, function)(**arguments)

@@ -51,6 +51,20 @@ FAULTS = {
     "ulysses-mask": ({"key_mask": torch.ones(2, 8, dtype=torch.bool)}, False, *["no key_mask"] * 2),
     "ulysses-tau": ({"sparse": True, "tau": float("nan")}, True, *["tau is nan"] * 2),
     "ulysses-option": ({"tau": 1.0}, True, *["with sparse=True"] * 2),
+    "ulysses-lone-option": ({"tua": 1.0}, False, "was given bad arguments", "tua is given"),
+    "ulysses-scale": ({"scale": 0.5}, False, *["is 0.5; it must be like rank 0's: 0.125"] * 2),
+    "ring-scale": ({"scale": 0.5}, False, *["scale on rank"] * 2),
+    "ulysses-lone-sparse": ({"sparse": True}, False, *["sparse on rank"] * 2),
+    "ulysses-function": ({"function": "ring_attention"}, False, *["the function on rank"] * 2),
+}
+# What the last rank changes in a sparse call.
+DISAGREEMENTS = {
+    "tau": 2.0, "sink_blocks": (0, 1), "sink_q": [0, 1], "topk_ratio": 0.5, "tail": False, "token_aug": 64,
+    "key_order_from": 0,
+}  # fmt: skip
+FAULTS |= {
+    f"ulysses-other-{name}": ({name: value}, False, *[f"{name} on rank"] * 2)
+    for name, value in DISAGREEMENTS.items()
 }
 
 
@@ -97,9 +111,11 @@ def results(request, tmp_path_factory):
     size, folder = request.param, tmp_path_factory.mktemp("ranks")
     calls = {}
     for name, (change, everywhere, *_) in FAULTS.items():
-        good = dict.fromkeys("qkv", torch.ones(2, 8, 1, 64))
+        good = dict.fromkeys("qkv", torch.ones(2, 8, 1, 64)) | ({"sparse": True} if "-other-" in name else {})
         calls[name] = [good | change if everywhere or rank == size - 1 else good for rank in range(size)]
     calls |= {name: shares(name, size) for name in CASES}
+    # The same meaning in other words is no disagreement.
+    calls["ulysses-sparse"][0] |= {"scale": 0.125, "sink_blocks": [0, 1], "topk_ratio": 0, "tail": True}
     torch.save(
         {name: (f"{name.split('-')[0]}_attention", c) for name, c in calls.items()}, folder / "cases.pt"
     )

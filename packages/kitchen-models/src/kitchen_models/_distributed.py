@@ -4,9 +4,10 @@ Each rank holds one stretch of the tokens, in rank order, as (B, T, H, D). Both 
 `all_to_all_single` on bytes, which RCCL, NCCL and gloo all have, for CPU and GPU tensors.
 """
 
+import inspect
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +19,9 @@ from kitchen_core._sdk import FLOATS, MAX_HEAD_DIM, checks
 
 # The others are shaped like q, or change the result's type.
 _SPARSE_OPTIONS = ("tau", "sink_blocks", "sink_q", "topk_ratio", "tail", "token_aug", "key_order_from")
+# Every rank must call the same function, with the same options. Each travels as text of this many bytes.
+_SETTINGS = ("the function", "scale", "sparse", *_SPARSE_OPTIONS)
+_SETTING_BYTES = 64
 
 
 class _Share(NamedTuple):
@@ -55,13 +59,9 @@ def ulysses_attention(
     whole sequence. Neither the tokens nor the heads need divide evenly.
     """
     op = "ulysses_attention"
-    shares = _agree(op, q, k, v, scale, key_mask, group)
+    shares = _agree(op, q, k, v, scale, key_mask, group, sparse, options)
     rank, own = dist.get_rank(group), shares[0]
     queries, keys = [share.queries for share in shares], [share.keys for share in shares]
-    for name in options:
-        if not sparse or name not in _SPARSE_OPTIONS:
-            allowed = f"left out: the options are {', '.join(_SPARSE_OPTIONS)}, with sparse=True"
-            checks.refuse(op, name, "given", allowed)
     if sparse and queries != keys:
         checks.refuse(op, "k", f"split as {keys}", f"split like q, as {queries}, with sparse=True")
     if sparse and any(keys):
@@ -115,7 +115,7 @@ def ring_attention(
 
     Queries stay where they are. Keys and values pass from rank to rank while the last ones are being used.
     """
-    shares = _agree("ring_attention", q, k, v, scale, key_mask, group)
+    shares = _agree("ring_attention", q, k, v, scale, key_mask, group, False, {})
     rank, size = dist.get_rank(group), len(shares)
     batch, queries, heads, head_dim = q.shape
     total = q.new_zeros((batch, heads, queries, head_dim), dtype=torch.float32)
@@ -199,6 +199,29 @@ def _own_share(op: str, q: Tensor, k: Tensor, v: Tensor, scale: float | None, ma
     return _Share(queries, keys, batch, heads, key_heads, head_dim, FLOATS.index(q.dtype), mask is not None)
 
 
+def _own_settings(op: str, scale: float, sparse: bool, options: Mapping[str, Any]) -> list[str]:
+    """As text that is equal where the meaning is: a default may be spelt out, and a pair may be a list."""
+    checks.one_of(op, "sparse", sparse, (True, False))
+    for name in options:
+        if not sparse or name not in _SPARSE_OPTIONS:
+            allowed = f"left out: the options are {', '.join(_SPARSE_OPTIONS)}, with sparse=True"
+            checks.refuse(op, name, "given", allowed)
+    texts = [op, repr(float(scale)), repr(bool(sparse))]
+    parameters = inspect.signature(ck.sol_attn).parameters
+    for name in _SPARSE_OPTIONS:
+        default = parameters[name].default
+        value = options.get(name, default)
+        if isinstance(default, float) and isinstance(value, (int, float)):
+            value = float(value)
+        texts.append(repr(tuple(value) if isinstance(value, list) else value))
+    return texts
+
+
+def _from_all(message: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
+    size = dist.get_world_size(group)
+    return _start_exchange([message] * size, [message.shape] * size, group)().view(size, -1).cpu()
+
+
 def _agree(
     op: str,
     q: Tensor,
@@ -207,6 +230,8 @@ def _agree(
     scale: float | None,
     mask: Tensor | None,
     group: "dist.ProcessGroup | None",
+    sparse: bool,
+    options: Mapping[str, Any],
 ) -> list[_Share]:
     """Every rank's share. If one rank's arguments are bad then all raise, so that none is left waiting."""
     if not (dist.is_available() and dist.is_initialized()):
@@ -217,12 +242,12 @@ def _agree(
     failure = None
     try:
         own = _own_share(op, q, k, v, scale, mask)
+        settings = _own_settings(op, own.head_dim**-0.5 if scale is None else scale, sparse, options)
     except ck.ArgumentError as error:
-        own, failure = _Share(), error
-    size = dist.get_world_size(group)
-    message = torch.tensor(own, dtype=torch.int64, device=q.device)
-    received = _start_exchange([message] * size, [message.shape] * size, group)()
-    shares = list(itertools.starmap(_Share, received.view(size, -1).tolist()))
+        own, settings, failure = _Share(), [""] * len(_SETTINGS), error
+    text = b"".join(setting.encode().ljust(_SETTING_BYTES)[:_SETTING_BYTES] for setting in settings)
+    received = _from_all(torch.tensor([*own, *text], dtype=torch.int64, device=q.device), group)
+    shares = list(itertools.starmap(_Share, received[:, : len(own)].tolist()))
     if failure:
         raise failure
     for rank, share in enumerate(shares):
@@ -231,4 +256,10 @@ def _agree(
     for rank, share in enumerate(shares):
         if share.common() != shares[0].common():
             checks.refuse(op, f"rank {rank}'s input", share.common(), f"like rank 0's: {shares[0].common()}")
+    spellings = received[:, len(own) :].unflatten(1, (len(_SETTINGS), -1))
+    for rank, setting, _ in (spellings != spellings[0]).nonzero().tolist():
+        came, first = (
+            bytes(spellings[r, setting].tolist()).decode(errors="replace").strip() for r in (rank, 0)
+        )
+        checks.refuse(op, f"{_SETTINGS[setting]} on rank {rank}", came, f"like rank 0's: {first}")
     return shares
