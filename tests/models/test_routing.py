@@ -45,6 +45,25 @@ def test_each_call_takes_its_route(queries, keys, head_dim, options, op):
     assert nrmse(out, sdpa(q, k, v, **options)) < 0.03
 
 
+@pytest.mark.parametrize(
+    ("settings", "keys", "head_dim", "options", "op"),
+    [
+        (SETTINGS, 99, 16, {"scale": 0.1, "enable_gqa": True}, "attention"),
+        (SETTINGS, 99, 16, {"attn_mask": torch.arange(99)[None] % 3 > 0}, "attention"),
+        (SETTINGS, 200, 16, {"is_causal": True}, "attention"),
+        (SETTINGS, 200, 512, {}, "attention"),
+        (SETTINGS, 200, 520, {}, None),
+        (km.Attention(int8_from=None), 1024, 16, {}, "attention"),
+    ],
+)
+def test_what_is_not_for_int8_is_exact_in_16_bits(settings, keys, head_dim, options, op):
+    q = torch.randn(1, 2, 200, head_dim).half()
+    k, v = torch.randn(2, 1, 1 if "enable_gqa" in options else 2, keys, head_dim).half()
+    out, ops = routed(settings, q, k, v, **options)
+    assert ops == ([op] if op else [])
+    assert nrmse(out, sdpa(q.float(), k.float(), v.float(), **options)) < 1e-3
+
+
 @pytest.mark.parametrize("tokens", [slice(70), slice(-70, None), slice(300, 310)], ids=str)
 def test_conditioning_tokens_are_exact_both_ways(tokens):
     q, k, v = torch.randn(3, 1, 1, 650, 16)

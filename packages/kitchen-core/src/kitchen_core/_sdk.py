@@ -14,6 +14,7 @@ from kitchen_core._machine.device_option import Subparsers, add_device, chosen_d
 from kitchen_core._machine.platform import Device
 from kitchen_core._machine.plugin import MATRIX_ISAS, Gpu, Kernel, Plugin, every_tile
 from kitchen_core._ops.attn.attention_plan import MAX_HEAD_DIM
+from kitchen_core._ops.attn.exact import MAX_EXACT_HEAD_DIM
 from kitchen_core._ops.attn.key_order import BLOCK
 from kitchen_core._ops.attn.sol_attn import TOKEN_BUDGETS
 from kitchen_core._ops.common.chunks import chunks
@@ -30,6 +31,7 @@ __all__ = [
     "FLOATS",
     "INTERFACE",
     "MATRIX_ISAS",
+    "MAX_EXACT_HEAD_DIM",
     "MAX_HEAD_DIM",
     "SCALE_FLOOR",
     "TOKEN_BUDGETS",

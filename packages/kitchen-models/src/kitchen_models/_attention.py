@@ -13,6 +13,7 @@ import kitchen_core as ck
 from kitchen_core._sdk import (
     BLOCK,
     FLOATS,
+    MAX_EXACT_HEAD_DIM,
     MAX_HEAD_DIM,
     TOKEN_BUDGETS,
     ceil_div,
@@ -27,7 +28,7 @@ _PYTORCHS = (torch_private.native_attention, _ATEN, _ATEN.default)
 
 @dataclass(frozen=True, kw_only=True)
 class Attention:
-    """Which attention a model uses. It is dense, in INT8, but with a `tau` long sequences are sparse."""
+    """Which attention a model uses. Short calls are exact and long ones INT8, or with a `tau` sparse."""
 
     # Sol-Attn's threshold. Larger is quicker and less exact.
     tau: float | None = None
@@ -36,14 +37,15 @@ class Attention:
     # Conditioning tokens, which attend and are attended exactly: slice(512), or slice(-512, None) at the end.
     exact_tokens: slice | None = None
     token_aug: int = 0
-    # Calls with fewer keys stay dense, and with PyTorch.
+    # Calls with fewer keys stay dense.
     sparse_from: int = 12288
-    int8_from: int = 1024
+    # Dense calls with fewer keys, or all of them with None, are exact, in 16 bits.
+    int8_from: int | None = 1024
 
     def __post_init__(self) -> None:
         if self.tau is not None:
             checks.finite("Attention", "tau", self.tau)
-        for name in ("dense_steps", "sparse_from", "int8_from"):
+        for name in ("dense_steps", "sparse_from", *(() if self.int8_from is None else ("int8_from",))):
             if type(value := getattr(self, name)) is not int or value < 0:
                 checks.refuse("Attention", name, repr(value), "an integer of at least 0")
         checks.one_of("Attention", "token_aug", self.token_aug, TOKEN_BUDGETS)
@@ -93,27 +95,33 @@ class Router:
         enable_gqa: bool = False,
     ) -> Tensor | None:
         """PyTorch's signature. None leaves the call to PyTorch."""
-        if dropout_p or is_causal or not _is_plain(query, key, value, enable_gqa):
+        if dropout_p or not _is_plain(query, key, value, enable_gqa):
+            return None
+        place, dtype = query.device, query.dtype
+        if torch.is_autocast_enabled(place.type):
+            dtype = torch.get_autocast_dtype(place.type)
+        elif not dtype == key.dtype == value.dtype:
             return None
         settings, keys = self.settings, key.shape[2]
-        sparse = (
-            settings.tau is not None
+        quantizable = not is_causal and query.shape[3] <= MAX_HEAD_DIM
+        if (
+            quantizable
+            and settings.tau is not None
             and not self.early
             and keys >= settings.sparse_from
             and keys == query.shape[2]
             and (attn_mask is None or _masks_keys_only(attn_mask, keys))
-            and worth_calling("sol_attn", query.device)
-        )
-        if not (sparse or (keys >= settings.int8_from and worth_calling("int8_attention", query.device))):
-            return None
-        kind = query.device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
-        if not torch.is_autocast_enabled(kind) and not dtype == key.dtype == value.dtype:
-            return None
-        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-        if sparse:
-            return self._sparse(query, key, value, attn_mask, scale)
-        return ck.int8_attention(query, key, value, scale=scale, attn_mask=attn_mask)
+            and worth_calling("sol_attn", place)
+        ):
+            return self._sparse(query.to(dtype), key.to(dtype), value.to(dtype), attn_mask, scale)
+        is_long = settings.int8_from is not None and keys >= settings.int8_from
+        if quantizable and is_long and worth_calling("int8_attention", place):
+            q, k, v = query.to(dtype), key.to(dtype), value.to(dtype)
+            return ck.int8_attention(q, k, v, scale=scale, attn_mask=attn_mask)
+        if dtype != torch.float32 and worth_calling("attention", place):
+            q, k, v = query.to(dtype), key.to(dtype), value.to(dtype)
+            return ck.attention(q, k, v, scale=scale, attn_mask=attn_mask, is_causal=is_causal)
+        return None
 
     def _sparse(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
         settings, tokens = self.settings, q.shape[2]
@@ -157,7 +165,7 @@ def _is_plain(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
         and q.numel() > 0
         and k.numel() > 0
         and q.shape[0] == k.shape[0]
-        and q.shape[3] == k.shape[3] <= MAX_HEAD_DIM
+        and q.shape[3] == k.shape[3] <= MAX_EXACT_HEAD_DIM
         and (q.shape[1] % k.shape[1] == 0 if grouped else q.shape[1] == k.shape[1])
     )
 

@@ -30,8 +30,11 @@ def routed(module: nn.Module, fused: Change | None, router: Router | None) -> Ch
     if router is None:
         return inner
     settings = router.settings
-    sparse = f", sparse from {settings.sparse_from}" if settings.tau is not None else ""
-    note = f"attention in INT8 from {settings.int8_from} keys{sparse}"
+    note = "exact attention"
+    if settings.int8_from is not None:
+        note = f"attention in INT8 from {settings.int8_from} keys"
+    if settings.tau is not None:
+        note += f", sparse from {settings.sparse_from}"
     return Change(module, _attend, (router, inner.function, inner.settings), note)
 
 
