@@ -478,8 +478,8 @@ def test_gates_open_where_we_have_the_kernel_and_close_again(simulated, comfy, l
     x, weight = video(1, 16, 3, 4, 4).bfloat16(), video(8, 16, 3, 3, 3).bfloat16()
 
     def assert_open(expected, attention):
-        assert comfy.model_management.supports_fp8_compute() == expected
-        assert not comfy.model_management.supports_fp8_compute(torch.device("meta"))
+        # ComfyUI would clip unscaled activations to FP8's range, and RDNA3 multiplies FP8 no faster.
+        assert not comfy.model_management.supports_fp8_compute()
         assert comfy.vae._kitchen_ndhwc(x) == expected
         assert not comfy.vae._kitchen_ndhwc(x.float())
         with reaching(simulated.machine, *["fp16_conv3d"] * expected):

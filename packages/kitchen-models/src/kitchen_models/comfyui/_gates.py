@@ -28,23 +28,6 @@ def _module_with(name: str, *attributes: str) -> Any:
     return module if all(hasattr(module, attribute) for attribute in attributes) else None
 
 
-def open_fp8(undo: ExitStack, peer: Any) -> bool:
-    """On AMD, ComfyUI dequantizes FP8 weights unless the GPU has FP8 instructions."""
-    management = _module_with("comfy.model_management", "supports_fp8_compute", "get_torch_device")
-    if management is None or not hasattr(peer.tensor.fp8, "_fp8_scaled_mm"):
-        return False
-    theirs, devices = management.supports_fp8_compute, devices_with_kernel("scaled_mm_v2")
-
-    def supports_fp8_compute(device: Any = None) -> bool:
-        asked = management.get_torch_device() if device is None else torch.device(device)
-        if asked.type == "cuda" and asked.index is None:
-            asked = torch.device("cuda", torch.cuda.current_device())
-        return (is_enabled(peer) and asked in devices) or theirs(device)
-
-    replace(undo, management, "supports_fp8_compute", supports_fp8_compute)
-    return True
-
-
 def open_vae(undo: ExitStack, peer: Any) -> bool:
     """The MiniMax H3 VAE fuses nothing on ROCm, and its convolution only if fp16 sums are allowed.
 

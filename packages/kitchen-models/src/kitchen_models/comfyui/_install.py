@@ -14,7 +14,6 @@ from kitchen_models.comfyui._offer import missing_kernel
 _LOG = logging.getLogger("kitchen")
 # Each gate, and the functions that must have kernels before it opens.
 _GATES = {
-    "FP8 GEMM": (_gates.open_fp8, {"scaled_mm_v2"}),
     "H3 VAE": (_gates.open_vae, {"fp16_conv3d", "group_norm_silu_pad3d"}),
     "INT8 attention": (_gates.open_int8_attention, {"int8_attention"}),
 }
