@@ -15,6 +15,7 @@ from kitchen_core._engine import verification
 from kitchen_core._engine.calling import recording
 from kitchen_core._engine.declaration import declared
 from kitchen_core._machine import discovery
+from measures import same_bits
 
 X, SCALE = torch.arange(8.0).half(), torch.tensor(0.5)
 CODES = (X * 2).to(torch.float8_e4m3fn)
@@ -108,19 +109,48 @@ def test_it_can_be_switched_off(machine, wheel, monkeypatch):
     assert len(wheel.calls) == 1
 
 
-def test_nvidia_is_not_checked(machine_of, wheel):
+def test_nvidia_is_checked_too(machine_of, wheel):
     machine_of("sm_90")
-    quantize()
-    assert len(wheel.calls) == 1
+    wheel.fault = zeroed
+    with pytest.warns(ck.FallbackWarning, match="failed their check"):
+        assert is_right(quantize())
 
 
-def test_it_waits_until_graph_capture_is_over(machine, wheel):
+def test_an_unchecked_kernel_stays_out_of_a_captured_graph(machine, wheel):
     machine.in_capture = True
-    quantize()
-    assert len(wheel.calls) == 1
+    assert ck.explain(quantize).fallback
+    with pytest.warns(ck.FallbackWarning, match="call it once beforehand"):
+        assert is_right(quantize())
+    assert not wheel.calls
     machine.in_capture = False
     quantize()
-    assert len(wheel.calls) > 2
+    machine.in_capture = True
+    wheel.calls.clear()
+    quantize()
+    assert len(wheel.calls) == 1
+
+
+def test_it_runs_after_the_main_thread_has_ended(machine, wheel, monkeypatch):
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    assert is_right(quantize())
+    assert len(wheel.calls) > 1
+
+
+def test_the_default_dtype_is_left_to_other_threads(machine, wheel, recwarn):
+    seen = []
+
+    def load_a_model(_outputs):
+        seen.append(torch.get_default_dtype())
+        torch.set_default_dtype(torch.float16)
+
+    wheel.fault = load_a_model
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        quantize()
+        assert (seen[0], torch.get_default_dtype()) == (torch.bfloat16, torch.float16)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert not recwarn
 
 
 def test_explain_does_not_start_it(machine, wheel):
@@ -202,6 +232,22 @@ def test_samples_are_valid_and_leave_the_random_state_alone(name):
     assert samples
     assert torch.equal(torch.get_rng_state(), random_state)
     assert not calls, "the check must not depend on another op's kernel, or on the backend selection"
+
+
+@pytest.mark.parametrize("name", declared)
+def test_samples_and_references_ignore_the_default_dtype(name):
+    def tensors():
+        op = declared[name]
+        for sample in op.samples(torch.Generator().manual_seed(0)):
+            outputs = verification._poisoned_outputs(op, sample.args)
+            op.run_reference(outputs, sample.args)
+            yield from (
+                leaf for leaf in tree_leaves((sample.args, outputs)) if isinstance(leaf, torch.Tensor)
+            )
+
+    expected = list(tensors())
+    with default_dtype(torch.bfloat16):
+        assert all(same_bits(*pair) for pair in zip(tensors(), expected, strict=True))
 
 
 @pytest.mark.parametrize("name", declared)

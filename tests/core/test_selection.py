@@ -174,3 +174,41 @@ def test_every_exported_op_function_is_listed():
 def test_errors_cross_processes(error):
     assert isinstance(error, ck.BackendError)
     assert str(pickle.loads(pickle.dumps(error))) == str(error)
+
+
+def test_a_list_written_for_nvidia_keeps_the_kernels(machine, wheel):
+    ck.set_backend_priority(["triton", "cuda", "eager"])
+    assert ck.registry.get_capable_backend("quantize_per_tensor_fp8") == "hip"
+    ck.set_backend_priority(["cuda", "eager", "hip"])
+    assert ck.registry.get_capable_backend("quantize_per_tensor_fp8") == "eager"
+
+
+def test_attention_is_available_only_where_it_would_be_chosen(simulated):
+    def answers():
+        return {ck.int8_attention_is_available(), ck.sol_attn_is_available()}
+
+    assert answers() == {True}
+    with ck.use_backend("eager"):
+        assert answers() == {False}
+    ck.set_backend_priority(["triton", "eager"])
+    assert answers() == {False}
+    ck.set_backend_priority(["hip"])
+    ck.disable_backend("hip")
+    assert answers() == {False}
+
+
+def test_the_registrys_methods(machine, wheel):
+    registry, name = ck.registry, "quantize_per_tensor_fp8"
+    assert [registry.is_available(each) for each in ("hip", "cuda", "triton", "hpi")] == [True, *[False] * 3]
+    assert registry.list_backends()["triton"]["available"] is False
+    assert registry.validate_backend_for_call("hip", name, {}).success
+    assert "no fp32" in registry.validate_backend_for_call("hip", name, DECLINED).failure_reason
+    assert registry.get_capable_backend(name, DECLINED) == "eager"
+    registry.disable(backend_name="hip")
+    registry.set_priority(priority_list=["hip"])
+    with registry.use_backend("eager"):
+        assert registry.selection_state() == (("hip",), {"hip", "eager"}, {"hip"}, "eager")
+    with pytest.raises(ck.NoCapableBackendError, match=r"hip: .*disabled"):
+        registry.get_capable_backend(name)
+    registry.enable("hip")
+    assert registry.get_capable_backend(name) == "hip"

@@ -85,14 +85,12 @@ class Op(Declaration):
         choice = dispatch.choose(self, args)
         outputs = self.outputs(*args)
         gpu, kernel = choice.gpu, choice.kernel
-        untrusted = gpu and kernel and kernel.family in gpu.untrusted
-        if gpu and kernel and untrusted and not _recorder.dry:
+        if gpu and kernel and kernel.family in gpu.untrusted and not _recorder.dry:
             first_use.check(gpu, kernel.family)
             choice = dispatch.choose(self, args)
         if trace := launch_trace.current.trace:
             trace.outputs += self.results(outputs, args)
-            # A replay would skip a first-use check that was put off.
-            trace.replayable &= bool(kernel and kernel.replayable and not untrusted)
+            trace.replayable &= bool(choice.kernel and choice.kernel.replayable)
         if _recorder.calls is not None:
             _recorder.calls.append(Call(self, args, choice))
             if _recorder.dry:

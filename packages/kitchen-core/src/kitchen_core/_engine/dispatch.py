@@ -7,7 +7,7 @@ import torch
 
 from kitchen_core._base.errors import NoCapableBackendError
 from kitchen_core._base.torch_private import assume_constant_result
-from kitchen_core._base.variables import is_strict
+from kitchen_core._base.variables import checks_first_use, is_strict
 from kitchen_core._engine import selection
 from kitchen_core._engine.declaration import Declaration, declared
 from kitchen_core._engine.warning import warn_once
@@ -28,6 +28,7 @@ class Choice(NamedTuple):
 _NO_KERNELS_HERE = Choice("eager", "this kind of device has no kernels")
 _CHOSEN = Choice("eager", "the backend selection puts it first")
 _TORCH_IS_FASTER = Choice("eager", "PyTorch is faster than the kernel on this device")
+_UNCHECKED = "its kernel cannot get its first-use check while a graph is captured: call it once beforehand"
 
 _kernel_choices: dict[tuple[Declaration, Device], Choice] = {}
 # Why each disabled family was disabled. What was decided before the last of them may be out of date.
@@ -93,8 +94,7 @@ def disable(gpu: Gpu, family: str, failure: str) -> None:
 def choose(op: Declaration, args: Sequence[Any]) -> Choice:
     """What runs this call. The first argument of every op is a tensor, and its device decides."""
     device = platform.current.device_of(args[0])
-    forced = selection.override.backend
-    order = (forced, *selection.priority) if forced else selection.priority
+    forced, order = selection.override.backend, selection.order()
     eager = _CHOSEN if device else _NO_KERNELS_HERE
     reasons: dict[str, str] = {}
     for backend in order:
@@ -120,7 +120,14 @@ def _offer_to_kernel(op: Declaration, device: Device, args: Sequence[Any]) -> Ch
     except UnavailableError as error:
         return Choice("eager", str(error), fallback=True)
     assert choice.kernel
+    assert choice.gpu
     reason = choice.kernel.declines and choice.kernel.declines(choice.gpu, *args)
+    if (
+        choice.kernel.family in choice.gpu.untrusted
+        and checks_first_use()
+        and platform.current.capturing(device)
+    ):
+        reason = reason or _UNCHECKED
     return Choice("eager", reason, fallback=True) if reason else choice
 
 

@@ -33,9 +33,14 @@ def _known(name: str) -> str:
 
 
 def set_backend_priority(priority: Iterable[str]) -> None:
-    """Set the order in which backends are tried, for the whole process. One left out is never chosen."""
-    names = [priority] if isinstance(priority, str) else priority
-    globals()["priority"] = tuple(map(_known, names))
+    """Set the order in which backends are tried, for the whole process. One left out is never chosen.
+
+    torch calls a Radeon "cuda", so in a list without "hip", "cuda" stands for both.
+    """
+    names = list(map(_known, [priority] if isinstance(priority, str) else priority))
+    if "cuda" in names and "hip" not in names:
+        names.insert(names.index("cuda"), "hip")
+    globals()["priority"] = tuple(names)
 
 
 def disable_backend(name: str) -> None:
@@ -65,9 +70,20 @@ def use_backend(name: str) -> Iterator[None]:
         override.backend = previous
 
 
+def order() -> tuple[str, ...]:
+    """The backends that this thread tries, disabled ones too."""
+    return (override.backend, *priority) if override.backend else priority
+
+
+def prefers(backend: str) -> bool:
+    """Whether this thread would try the backend's kernels before the references."""
+    tried = (name for name in order() if name not in disabled and name in (backend, "eager"))
+    return next(tried, None) == backend
+
+
 def list_backends() -> dict[str, dict[str, Any]]:
     """The state of each backend. `capabilities` has the ops and functions that it runs on any device."""
-    surveys = {name: _survey(name) for name in BACKENDS}
+    surveys = {name: _survey(name) for name in (*BACKENDS, *_FOREIGN)}
     return {
         name: {
             "available": reason is None,
@@ -83,6 +99,8 @@ def _survey(backend: str) -> tuple[set[str], str | None]:
     """The ops that a backend has here, and the reason if there are none."""
     if backend == "eager":
         return {*declared, *functions.public_functions}, None
+    if backend in _FOREIGN:
+        return set(), "Kitchen has no such backend"
     devices = [device for device in platform.current.devices() if device.backend == backend]
     if not devices:
         return set(), f"torch sees no {backend} device"

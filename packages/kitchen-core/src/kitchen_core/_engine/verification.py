@@ -1,8 +1,7 @@
 """Checks kernels against their references, on the ops' samples."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,16 +38,15 @@ def check(op: Declaration, kernel: Kernel, gpu: Gpu) -> list[Finding]:
     """One finding for each sample that the kernel takes, and each variant. The reference runs on the CPU."""
     findings = []
     device = platform.current.torch_device(gpu.device)
-    with _default_dtype_fp32():
-        for sample in op.samples(torch.Generator().manual_seed(0)):
-            args = _copies(sample.args, device)
-            if not (kernel.declines and kernel.declines(gpu, *args)):
-                findings.append(_compare(op, kernel.run, gpu, sample, args))
-                for variant in kernel.variants(gpu) if kernel.variants else ():
-                    words = [f"{name} {value}" for name, value in variant.items()]
-                    forced = sample._replace(label=", ".join([sample.label, *words]))
-                    run = partial(kernel.run, **variant)
-                    findings.append(_compare(op, run, gpu, forced, _copies(sample.args, device)))
+    for sample in op.samples(torch.Generator().manual_seed(0)):
+        args = _copies(sample.args, device)
+        if not (kernel.declines and kernel.declines(gpu, *args)):
+            findings.append(_compare(op, kernel.run, gpu, sample, args))
+            for variant in kernel.variants(gpu) if kernel.variants else ():
+                words = [f"{name} {value}" for name, value in variant.items()]
+                forced = sample._replace(label=", ".join([sample.label, *words]))
+                run = partial(kernel.run, **variant)
+                findings.append(_compare(op, run, gpu, forced, _copies(sample.args, device)))
     return findings
 
 
@@ -73,19 +71,6 @@ def _compare(
 def summary(error: Exception) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
-
-
-@contextmanager
-def _default_dtype_fp32() -> Iterator[None]:
-    previous = torch.get_default_dtype()
-    if previous == torch.float32:  # The setting is the whole process's, so it is left alone if it can be.
-        yield
-        return
-    torch.set_default_dtype(torch.float32)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(previous)
 
 
 def _copies(args: Sequence[Any], device: torch.device) -> list[Any]:

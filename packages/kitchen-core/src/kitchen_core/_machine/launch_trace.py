@@ -14,7 +14,7 @@ class Trace:
     outputs: list[Tensor] = field(default_factory=list)
     # (launcher, device, arguments), as Platform.launch takes them.
     launches: list[tuple[Any, Any, Sequence[Any]]] = field(default_factory=list)
-    # Every op so far ran on a kernel that is `replayable` and has passed its first-use check.
+    # Every op so far ran on a kernel that is `replayable`.
     replayable: bool = True
 
 

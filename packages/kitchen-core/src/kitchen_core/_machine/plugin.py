@@ -139,8 +139,8 @@ class Gpu:
             raise UnavailableError(f"torch's {runtime} runtime cannot be used: {error}") from error
         self.plugin = plugin
         self.kernels = [kernel for kernel in plugin.kernels if self.isa in kernel.isas]
-        # Families that have not passed the first-use check. No AMD target has been run on hardware.
-        self.untrusted = {kernel.family for kernel in self.kernels if device.backend == "hip"}
+        # Families that have not passed the first-use check.
+        self.untrusted = {kernel.family for kernel in self.kernels}
         # The reason, by family.
         self.disabled: dict[str, str] = {}
 

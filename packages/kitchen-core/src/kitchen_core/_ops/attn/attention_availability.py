@@ -2,7 +2,7 @@
 
 import torch
 
-from kitchen_core._engine import dispatch
+from kitchen_core._engine import dispatch, selection
 from kitchen_core._engine.calling import Op
 from kitchen_core._engine.functions import public
 from kitchen_core._machine import platform
@@ -23,16 +23,19 @@ def _has_kernel(op: Op, wanted: DeviceLike) -> bool:
         index = place.index
     else:
         index = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-    return any(device.index == index and not dispatch.why_no_kernel(op, device) for device in devices)
+    return any(
+        device.index == index and selection.prefers(device.backend) and not dispatch.why_no_kernel(op, device)
+        for device in devices
+    )
 
 
 @public(None)
 def int8_attention_is_available(device: DeviceLike = None) -> bool:
-    """Whether `int8_attention` has a kernel on `device`, by default the current GPU."""
+    """Whether `int8_attention` would run on a kernel on `device`, by default the current GPU."""
     return _has_kernel(INT8_ATTENTION, device)
 
 
 @public(None)
 def sol_attn_is_available(device: DeviceLike = None, head_dim: int = 128) -> bool:
-    """Whether `sol_attn` has a kernel for `head_dim` on `device`, by default the current GPU."""
+    """Whether `sol_attn` would run on a kernel for `head_dim` on `device`, by default the current GPU."""
     return 1 <= head_dim <= MAX_HEAD_DIM and _has_kernel(SOL_ATTN, device)
