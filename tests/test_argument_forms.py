@@ -83,8 +83,6 @@ def test_an_epsilon_without_a_norm(backend):
     assert same_bits(
         backend.run(ck.int8_linear, x, *weight, input_act_eps=None), backend.run(ck.int8_linear, x, *weight)
     )
-    with pytest.raises(ck.ArgumentError, match="input_act_eps is None"):
-        backend.run(ck.quantize_int8_activation, x, input_act_eps=None)
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,7 @@ PACKED = torch.zeros(1, 3, 4, 32)
         ("apply_rope1", (X[:, :1], FREQS), "freqs_cis is .* broadcast"),
         ("apply_rope_split_half1", (X, FREQS.expand(1, 3, 5, 16, 2, 2)), "freqs_cis is .* broadcast"),
         ("apply_rope", (X, None, FREQS), "xk is of type NoneType"),
-        ("rms_rope1", (X, FREQS, None), "scale is None"),
+        ("rms_rope1", (X, FREQS, 1.0), "scale is of type float"),
         ("rms_rope1", (X[0], FREQS[0], SCALE), "x is .* 4-dimensional"),
         ("rms_rope", (X, X, FREQS, SCALE, SCALE[:1]), r"k_scale is of shape \(1,\)"),
         ("rms_rope", (X, X, FREQS, SCALE, None, -1.0), "epsilon is -1.0"),

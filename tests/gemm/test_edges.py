@@ -211,7 +211,7 @@ DEEP = zeros(1, 140000, dtype=torch.int8)
         ("int8_linear", {"residual": zeros(3, 8)}, "residual_scale is of type NoneType"),
         ("int8_linear", {"residual_scale": zeros(8)}, "residual_scale is given"),
         ("int8_linear", {"residual": zeros(2, 3, 8), "residual_scale": zeros(8)}, "residual is of shape (2, 3, 8)"),
-        ("int8_linear", {"residual": zeros(3, 8).float(), "residual_scale": zeros(8)}, "residual is of dtype torch.float32"),
+        ("int8_linear", {"residual": zeros(3, 8), "residual_scale": zeros(2, 8)}, "residual_scale is of shape (2, 8); it must be broadcastable to (3, 8)"),
         ("int8_linear", {"x": DEEP.float(), "weight": DEEP}, "weight is of shape (1, 140000); it must be at most K = 131071"),
         ("mm_int8", {"a": DEEP, "b": DEEP.T}, "b is of shape (140000, 1); it must be at most K = 131071"),
         ("mm_int8", {"a": zeros(16, dtype=torch.int8)}, "a is of shape (16,); it must be 2-dimensional"),

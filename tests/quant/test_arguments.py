@@ -27,12 +27,7 @@ REFUSALS = [
     (ck.dequantize_per_tensor_fp8, (X.to(torch.uint8), ONE), "x is of dtype torch.uint8"),
     (ck.dequantize_per_tensor_fp8, (X.to(torch.float8_e5m2), ONE, torch.int32), "output_type is torch.int32"),
     (ck.stochastic_rounding_fp8, (X, Q), "rng is of dtype torch.int8"),
-    (
-        ck.stochastic_rounding_fp8,
-        (X, ROW.to(torch.uint8)),
-        r"rng is of shape \(64,\); it must be .* \(4, 64\)",
-    ),
-    (ck.quantize_int8_rowwise, (ONE[0],), "x is 0-dimensional"),
+    (ck.stochastic_rounding_fp8, (ROW, Q.byte()), r"rng is of shape \(4, 64\); it must be broadcastable"),
     (ck.quantize_int8_rowwise, (Q,), "x is of dtype torch.int8"),
     (ck.quantize_int8_rowwise, (X, 0.5), "stochastic_rounding is 0.5; it must be an integer seed"),
     *(
@@ -72,7 +67,7 @@ REFUSALS = [
     (ck.rms_adaln, (X, ROW, ROW[1:]), r"shift is of shape \(63,\)"),
     (ck.rms_adaln, (X, ROW, ROW, math.nan), "eps is nan"),
     (ck.rms_gated_residual, (ROW, ROW, X, ROW), r"residual is of shape \(4, 64\)"),
-    (ck.rms_gated_residual, (X, ROW, X.half(), ROW), "residual is of dtype torch.float16"),
+    (ck.rms_gated_residual, (X, ROW, Q, ROW), "residual is of dtype torch.int8"),
     (ck.rms_gated_residual, (X, ROW, X, Q), "gate is of dtype torch.int8"),
 ]
 

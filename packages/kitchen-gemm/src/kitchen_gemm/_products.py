@@ -1,9 +1,12 @@
 """Each op as a call of the one GEMM."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from kitchen_core._ops.gemm.fp16_linear import is_plain_linear
+from kitchen_core._ops.gemm.terms import with_any_terms
 from kitchen_core._sdk import MATRIX_ISAS, Gpu, Kernel, every_tile
 from kitchen_gemm._gemm import MAX_ROW_BYTES, gemm
 
@@ -22,7 +25,8 @@ def _int8_gemm(
     weight_tiled: bool,
     tile: int | None = None,
 ) -> None:
-    gemm(gpu, out, q, weight, (scale, weight_scale), bias, residual, residual_scale, weight_tiled, tile)
+    product = partial(gemm, gpu, right_tiled=weight_tiled, tile=tile)
+    with_any_terms(product, out, q, weight, (scale, weight_scale), bias, residual, residual_scale)
 
 
 def _mm_int8(gpu: Gpu, out: Tensor, a: Tensor, b: Tensor) -> None:
@@ -56,7 +60,7 @@ def _fp16_linear(
     scale: Tensor | None,
     tile: int | None = None,
 ) -> None:
-    gemm(gpu, out, x, weight, None, bias, residual, scale, tile=tile)
+    with_any_terms(partial(gemm, gpu, tile=tile), out, x, weight, None, bias, residual, scale)
 
 
 def _too_deep(_gpu: Gpu, left: Tensor, *_: object) -> str | None:

@@ -16,16 +16,21 @@ _FORMATS = {torch.float8_e4m3fn: "e4m3", torch.float8_e5m2: "e5m2"}
 
 def quantize_fp8(gpu: Gpu, out: Tensor, x: Tensor, scale: Tensor, output_type: torch.dtype) -> None:
     kernel = "quantize_" + _FORMATS[output_type]
-    gpu.launch("convert_fp8", kernel, x.numel(), x.contiguous(), scale, False, out, DTYPE_CODES[x.dtype])
+    gpu.launch(
+        "convert_fp8", kernel, x.numel(), x.contiguous(), scale.float(), False, out, DTYPE_CODES[x.dtype]
+    )
 
 
 def dequantize_fp8(gpu: Gpu, out: Tensor, x: Tensor, scale: Tensor, output_type: torch.dtype) -> None:
     kernel = "dequantize_" + _FORMATS[x.dtype]
-    gpu.launch("convert_fp8", kernel, x.numel(), x.contiguous(), scale, False, out, DTYPE_CODES[output_type])
+    gpu.launch(
+        "convert_fp8", kernel, x.numel(), x.contiguous(), scale.float(), False, out, DTYPE_CODES[output_type]
+    )
 
 
 def round_fp8(gpu: Gpu, out: Tensor, x: Tensor, rng: Tensor, output_type: torch.dtype) -> None:
     kernel, code = "stochastic_" + _FORMATS[output_type], DTYPE_CODES[x.dtype]
+    rng = rng if rng.shape == x.shape else rng.expand(x.shape)
     gpu.launch("convert_fp8", kernel, x.numel(), x.contiguous(), rng.contiguous(), True, out, code)
 
 

@@ -12,6 +12,7 @@ from kitchen_core._base.dtypes import FLOATS
 from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.replay import replayed
+from kitchen_core._ops.common import draws, forms
 from kitchen_core._ops.common.chunks import chunks
 from kitchen_core._ops.common.overlap import check_writable
 
@@ -105,8 +106,6 @@ def _check(
     checks.tensor(op, q_name, q, FLOATS)
     device = q.device
     checks.tensor(op, "freqs_cis", freqs_cis, FLOATS, device=device)
-    if q_scale is None and op.startswith("rms"):
-        refuse(op, scale_name, None, "a tensor")
     checks.finite(op, "epsilon", epsilon, at_least=0)
     _check_operand(op, (q_name, scale_name), q, freqs_cis, q_scale, rot_dim, not split_half)
     if k is not None or not (single or op == "rope_"):
@@ -169,9 +168,9 @@ def _samples(generator: torch.Generator) -> Iterator[Sample]:
         (torch.float32, 32, 0, True, 1e-6),
         (torch.bfloat16, 10, 0, False, 2e-3),
     ]:
-        q, k = (torch.randn(1, 5, heads, channels, generator=generator).to(dtype) for heads in (3, 2))
-        freqs_cis = torch.randn(1, 5, 1, (rot_dim or channels) // 2, 2, 2, generator=generator)
-        scales = torch.randn(2, channels, generator=generator).to(dtype)
+        q, k = (draws.normal(generator, 1, 5, heads, channels).to(dtype) for heads in (3, 2))
+        freqs_cis = draws.normal(generator, 1, 5, 1, (rot_dim or channels) // 2, 2, 2)
+        scales = draws.normal(generator, 2, channels).to(dtype)
         args = (q, k, freqs_cis, scales[0].clone(), scales[1].clone(), 1e-6, rot_dim, split_half)
         yield Sample(f"{dtype}, {channels} channels", args, tolerance)
 
@@ -210,6 +209,11 @@ ROPE_IN_PLACE = Op(
 )
 
 
+def _fitted_operands(name: str, x: Any, freqs_cis: Any, scale: Any) -> tuple[Tensor, Tensor | None]:
+    freqs_cis = forms.within_rank(freqs_cis, getattr(x, "ndim", 0) + 2)
+    return freqs_cis, forms.norm_weight(scale, x) if name.startswith("rms") else None
+
+
 def _pair(
     name: str,
     q: Tensor,
@@ -220,6 +224,7 @@ def _pair(
     epsilon: float = 0.0,
     rot_dim: int = 0,
 ) -> tuple[Tensor, Tensor]:
+    freqs_cis, q_scale = _fitted_operands(name, q, freqs_cis, q_scale)
     k_scale = q_scale if k_scale is None else k_scale
     args = (q, k, freqs_cis, q_scale, k_scale, epsilon, rot_dim, "split_half" in name)
     _check(name, *args)
@@ -232,6 +237,7 @@ def _pair(
 def _one(
     name: str, x: Tensor, freqs_cis: Tensor, scale: Tensor | None = None, epsilon: float = 0.0
 ) -> Tensor:
+    freqs_cis, scale = _fitted_operands(name, x, freqs_cis, scale)
     options = (epsilon, 0, "split_half" in name)
     _check(name, x, None, freqs_cis, scale, None, *options)
     if not name.endswith("_"):

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from kitchen_core._engine.functions import public
 from kitchen_core._ops.attn.rope import ROPE, ROPE1, ROPE_IN_PLACE, rope_one, rope_pair
+from kitchen_core._ops.common.forms import number, rms_eps
 
 
 @public(ROPE, peer_keeps_layout=True)
@@ -59,12 +60,12 @@ def rms_rope(
     q: Tensor,
     k: Tensor,
     freqs_cis: Tensor,
-    q_scale: Tensor,
+    q_scale: Tensor | None,
     k_scale: Tensor | None = None,
-    epsilon: float = 1e-6,
+    epsilon: float | None = 1e-6,
 ) -> tuple[Tensor, Tensor]:
     """RMS-normalize each head and scale it, then `apply_rope`. `k_scale` defaults to `q_scale`."""
-    return rope_pair("rms_rope", q, k, freqs_cis, q_scale, k_scale, epsilon)
+    return rope_pair("rms_rope", q, k, freqs_cis, q_scale, k_scale, rms_eps(epsilon))
 
 
 @public(ROPE_IN_PLACE)
@@ -72,24 +73,24 @@ def rms_rope_(
     q: Tensor,
     k: Tensor,
     freqs_cis: Tensor,
-    q_scale: Tensor,
+    q_scale: Tensor | None,
     k_scale: Tensor | None = None,
-    epsilon: float = 1e-6,
+    epsilon: float | None = 1e-6,
 ) -> tuple[Tensor, Tensor]:
     """`rms_rope` in place. Returns its own arguments."""
-    return rope_pair("rms_rope_", q, k, freqs_cis, q_scale, k_scale, epsilon)
+    return rope_pair("rms_rope_", q, k, freqs_cis, q_scale, k_scale, rms_eps(epsilon))
 
 
 @public(ROPE1, peer_keeps_layout=True)
-def rms_rope1(x: Tensor, freqs_cis: Tensor, scale: Tensor, epsilon: float = 1e-6) -> Tensor:
+def rms_rope1(x: Tensor, freqs_cis: Tensor, scale: Tensor | None, epsilon: float | None = 1e-6) -> Tensor:
     """`rms_rope` for one tensor."""
-    return rope_one("rms_rope1", x, freqs_cis, scale, epsilon)
+    return rope_one("rms_rope1", x, freqs_cis, scale, rms_eps(epsilon))
 
 
 @public(ROPE_IN_PLACE)
-def rms_rope1_(x: Tensor, freqs_cis: Tensor, scale: Tensor, epsilon: float = 1e-6) -> Tensor:
+def rms_rope1_(x: Tensor, freqs_cis: Tensor, scale: Tensor | None, epsilon: float | None = 1e-6) -> Tensor:
     """`rms_rope1` in place. Returns its own argument."""
-    return rope_one("rms_rope1_", x, freqs_cis, scale, epsilon)
+    return rope_one("rms_rope1_", x, freqs_cis, scale, rms_eps(epsilon))
 
 
 @public(ROPE, peer_keeps_layout=True)
@@ -97,16 +98,18 @@ def rms_rope_split_half(
     q: Tensor,
     k: Tensor,
     freqs_cis: Tensor,
-    q_scale: Tensor,
+    q_scale: Tensor | None,
     k_scale: Tensor | None = None,
-    epsilon: float = 1e-6,
+    epsilon: float | None = 1e-6,
     rot_dim: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """RMS-normalize each head and scale it, then `apply_rope_split_half`.
 
     `k_scale` defaults to `q_scale`. If `rot_dim` is not 0, only that many leading channels are rotated.
     """
-    return rope_pair("rms_rope_split_half", q, k, freqs_cis, q_scale, k_scale, epsilon, rot_dim)
+    return rope_pair(
+        "rms_rope_split_half", q, k, freqs_cis, q_scale, k_scale, rms_eps(epsilon), number(rot_dim)
+    )
 
 
 @public(ROPE_IN_PLACE)
@@ -114,22 +117,28 @@ def rms_rope_split_half_(
     q: Tensor,
     k: Tensor,
     freqs_cis: Tensor,
-    q_scale: Tensor,
+    q_scale: Tensor | None,
     k_scale: Tensor | None = None,
-    epsilon: float = 1e-6,
+    epsilon: float | None = 1e-6,
     rot_dim: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """`rms_rope_split_half` in place. Returns its own arguments."""
-    return rope_pair("rms_rope_split_half_", q, k, freqs_cis, q_scale, k_scale, epsilon, rot_dim)
+    return rope_pair(
+        "rms_rope_split_half_", q, k, freqs_cis, q_scale, k_scale, rms_eps(epsilon), number(rot_dim)
+    )
 
 
 @public(ROPE1, peer_keeps_layout=True)
-def rms_rope_split_half1(x: Tensor, freqs_cis: Tensor, scale: Tensor, epsilon: float = 1e-6) -> Tensor:
+def rms_rope_split_half1(
+    x: Tensor, freqs_cis: Tensor, scale: Tensor | None, epsilon: float | None = 1e-6
+) -> Tensor:
     """`rms_rope_split_half` for one tensor."""
-    return rope_one("rms_rope_split_half1", x, freqs_cis, scale, epsilon)
+    return rope_one("rms_rope_split_half1", x, freqs_cis, scale, rms_eps(epsilon))
 
 
 @public(ROPE_IN_PLACE)
-def rms_rope_split_half1_(x: Tensor, freqs_cis: Tensor, scale: Tensor, epsilon: float = 1e-6) -> Tensor:
+def rms_rope_split_half1_(
+    x: Tensor, freqs_cis: Tensor, scale: Tensor | None, epsilon: float | None = 1e-6
+) -> Tensor:
     """`rms_rope_split_half1` in place. Returns its own argument."""
-    return rope_one("rms_rope_split_half1_", x, freqs_cis, scale, epsilon)
+    return rope_one("rms_rope_split_half1_", x, freqs_cis, scale, rms_eps(epsilon))

@@ -1,7 +1,9 @@
 """Float operands that broadcast to an op's main input."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 
 from kitchen_core._base import checks
@@ -10,8 +12,19 @@ from kitchen_core._ops.common.chunks import chunks
 
 
 def check_broadcasts(op: str, argument: str, value: Tensor, to: Tensor) -> None:
-    checks.tensor(op, argument, value, FLOATS, device=to.device)
-    shape, full = value.shape, to.shape
+    check_broadcasts_to(op, argument, value, to.shape, to.device)
+
+
+def check_broadcasts_to(
+    op: str,
+    argument: str,
+    value: Any,
+    full: Sequence[int],
+    device: torch.device,
+    dtypes: Sequence[torch.dtype] = FLOATS,
+) -> None:
+    checks.tensor(op, argument, value, dtypes, device=device)
+    shape = value.shape
     for axis in range(-len(shape), 0):
         if shape[axis] != 1 and (-axis > len(full) or shape[axis] != full[axis]):
             checks.refuse(op, argument, f"of shape {tuple(shape)}", f"broadcastable to {tuple(full)}")

@@ -10,15 +10,16 @@ from kitchen_core._base.dtypes import FLOATS
 from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
-from kitchen_core._ops.common import codes
+from kitchen_core._ops.common import codes, draws, forms
 from kitchen_core._ops.gemm import products
+from kitchen_core._ops.gemm.terms import check_output_terms, fitted_terms
 
 
 def _check(name: str, x: Tensor, weight: Tensor, *terms: Tensor | None) -> None:
     codes.check_rows(name, "x", x, FLOATS)
     checks.tensor(name, "weight", weight, (x.dtype,), ndim=2, device=x.device)
     products.check_depth(name, "weight", weight, 1, x.shape[-1])
-    products.check_output_terms(name, (*x.shape[:-1], weight.shape[0]), x.dtype, x.device, *terms)
+    check_output_terms(name, (*x.shape[:-1], weight.shape[0]), x.dtype, x.device, *terms)
 
 
 def _outputs(x: Tensor, weight: Tensor, *_: object) -> Tensor:
@@ -27,7 +28,7 @@ def _outputs(x: Tensor, weight: Tensor, *_: object) -> Tensor:
 
 def is_plain_linear(x: Tensor, bias: Tensor | None, residual: Tensor | None) -> bool:
     """Whether one PyTorch GEMM does the whole op with a single rounding."""
-    return residual is None and (bias is None or bias.dtype == x.dtype)
+    return residual is None and (bias is None or (bias.dtype == x.dtype and bias.ndim == 1))
 
 
 def _reference(
@@ -46,9 +47,9 @@ def _reference(
 
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
     for dtype in (torch.float16, torch.bfloat16):
-        x, weight = torch.randn(2, 24, 136, generator=generator).to(dtype)
-        residual = torch.randn(24, 24, generator=generator).to(dtype)
-        bias, scale = torch.randn(2, 24, generator=generator)
+        x, weight = draws.normal(generator, 2, 24, 136).to(dtype)
+        residual = draws.normal(generator, 24, 24).to(dtype)
+        bias, scale = draws.normal(generator, 2, 24)
         yield Sample(str(dtype), (x, weight, bias, residual, scale), 2e-3)
 
 
@@ -71,4 +72,8 @@ def fp16_linear(
     residual_scale: Tensor | None = None,
 ) -> Tensor:
     """residual + (x weight^T + bias) * residual_scale in fp16 or bf16, summed in fp32. `weight` is (N, K)."""
-    return FP16_LINEAR(x, weight, bias, residual, residual_scale)
+    x, weight = forms.autocast(x, weight)
+    terms = fitted_terms(x, bias, residual, residual_scale)
+    if getattr(x, "dtype", None) == getattr(weight, "dtype", None) == torch.float64:
+        return FP16_LINEAR(x.float(), weight.float(), *terms).double()
+    return FP16_LINEAR(x, weight, *terms)

@@ -11,8 +11,9 @@ from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
 from kitchen_core._engine.replay import replayed
-from kitchen_core._ops.common import codes
+from kitchen_core._ops.common import codes, draws, forms
 from kitchen_core._ops.gemm import products
+from kitchen_core._ops.gemm.terms import check_output_terms, fitted_terms
 from kitchen_core._ops.quant.activation import QUANTIZE_ACTIVATION, activated_width
 
 _INT8 = (torch.int8,)
@@ -39,7 +40,7 @@ def _check_layer(
         allowed = f"a multiple of ({_TILE_ROWS}, {_TILE_DEPTH}) when weight_tiled is set"
         checks.refuse(name, "weight", f"of shape {tuple(weight.shape)}", allowed)
     products.check_scale(name, "weight_scale", weight_scale, n, device)
-    products.check_output_terms(name, (*x.shape[:-1], n), out_dtype, device, bias, residual, residual_scale)
+    check_output_terms(name, (*x.shape[:-1], n), out_dtype, device, bias, residual, residual_scale)
 
 
 def _check(name: str, q: Tensor, scale: Tensor, *layer: object) -> None:
@@ -82,8 +83,8 @@ def _reference(
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
     q = torch.randint(-127, 128, (37, 528), generator=generator, dtype=torch.int8)
     weight = torch.randint(-127, 128, (40, 528), generator=generator, dtype=torch.int8)
-    scale = torch.rand(37, 1, generator=generator) / 127
-    weight_scale, bias = torch.rand(2, 40, generator=generator)
+    scale = draws.uniform(generator, 37, 1) / 127
+    weight_scale, bias = draws.uniform(generator, 2, 40)
     yield Sample("bias", (q, scale, weight, weight_scale, bias, torch.bfloat16, None, None, False), 1e-3)
     yield Sample(
         "one row", (q[:1], scale[:1], weight, weight_scale, None, torch.float32, None, None, False), 1e-6
@@ -121,12 +122,25 @@ def _linear(
     if convrot and group_size == 1:
         checks.refuse(name, "convrot_groupsize", 1, "a power of 4 of at least 4")
     eps = norm_eps if input_act == "rms_norm" else 0.0
-    quantizer = (x, input_act, norm_weight, eps, modulation_scale, group_size if convrot else 1)
-    dtype = torch.bfloat16 if out_dtype is None else out_dtype
+    quantizer = (
+        x,
+        input_act,
+        forms.as_float(norm_weight),
+        eps,
+        modulation_scale,
+        group_size if convrot else 1,
+    )
+    dtype = (
+        torch.bfloat16 if out_dtype is None else torch.float32 if out_dtype is torch.float64 else out_dtype
+    )
+    if isinstance(bias, Tensor) and bias.shape[1:] == (1,):
+        bias = bias.squeeze(1)  # A column, like `weight_scale`.
+    bias, residual, residual_scale = fitted_terms(x, bias, residual, residual_scale)
     layer = (weight, weight_scale, bias, dtype, residual, residual_scale, bool(weight_tiled))
     QUANTIZE_ACTIVATION.check(name, *quantizer)
     _check_layer(name, x, activated_width(x, input_act), *layer)
-    return INT8_GEMM.prechecked(*QUANTIZE_ACTIVATION.prechecked(*quantizer), *layer)
+    out = INT8_GEMM.prechecked(*QUANTIZE_ACTIVATION.prechecked(*quantizer), *layer)
+    return out.double() if out_dtype is torch.float64 else out
 
 
 @public(INT8_GEMM, aliases={"int8_linear_tiled_weight": {"weight_tiled": True}})
@@ -140,7 +154,7 @@ def int8_linear(
     convrot_groupsize: int = 256,
     input_act: str | None = None,
     input_act_weight: Tensor | None = None,
-    input_act_eps: float = 0.0,
+    input_act_eps: float | None = 0.0,
     residual: Tensor | None = None,
     residual_scale: Tensor | None = None,
     weight_tiled: bool = False,
@@ -151,7 +165,12 @@ def int8_linear(
     `input_act` is "gelu_tanh", "swiglu", "situ" or "rms_norm". The result is bf16 unless `out_dtype` says
     otherwise, whatever x is.
     """
-    activation = ("none" if input_act is None else input_act, input_act_weight, input_act_eps, None)
+    activation = (
+        "none" if input_act is None else input_act,
+        input_act_weight,
+        forms.rms_eps(input_act_eps),
+        None,
+    )
     return replayed(
         _linear, "int8_linear", x, *activation, weight, weight_scale, bias, out_dtype, convrot,
         convrot_groupsize, residual, residual_scale, weight_tiled,
@@ -181,8 +200,8 @@ def int8_linear_modulated(
 @public(INT8_GEMM)
 def int8_linear_rms_modulated(
     x: Tensor,
-    norm_weight: Tensor,
-    norm_eps: float,
+    norm_weight: Tensor | None,
+    norm_eps: float | None,
     modulation_scale: Tensor,
     weight: Tensor,
     weight_scale: Tensor,
@@ -194,7 +213,7 @@ def int8_linear_rms_modulated(
     """`int8_linear` of rms_norm(x) * norm_weight * (1 + modulation_scale)."""
     name = "int8_linear_rms_modulated"
     checks.tensor(name, "modulation_scale", modulation_scale, FLOATS)
-    activation = ("rms_norm", norm_weight, norm_eps, modulation_scale)
+    activation = ("rms_norm", forms.norm_weight(norm_weight, x), forms.rms_eps(norm_eps), modulation_scale)
     return replayed(
         _linear, name, x, *activation, weight, weight_scale, bias, out_dtype, convrot, convrot_groupsize
     )

@@ -1,6 +1,6 @@
-"""What the matrix products share: the checks of their output terms, and their reference."""
+"""What the matrix products share: the checks of their operands, and their reference."""
 
-from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from kitchen_core._base import checks
 from kitchen_core._base.dtypes import FLOATS
 from kitchen_core._ops.common.chunks import chunks
+from kitchen_core._ops.gemm.terms import with_any_terms
 
 # 128 * 128 * K must fit in int32.
 MAX_INT8_DEPTH = 131071
@@ -29,25 +30,6 @@ def check_scale(name: str, argument: str, scale: Tensor, count: int, device: tor
         checks.refuse(name, argument, f"of shape {tuple(scale.shape)}", f"of 1 or {count} elements")
 
 
-def check_output_terms(
-    name: str,
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    device: torch.device,
-    bias: Tensor | None,
-    residual: Tensor | None = None,
-    residual_scale: Tensor | None = None,
-) -> None:
-    checks.one_of(name, "out_dtype", dtype, FLOATS)
-    if bias is not None:
-        checks.tensor(name, "bias", bias, FLOATS, shape=shape[-1:], device=device)
-    if residual is not None:
-        checks.tensor(name, "residual", residual, (dtype,), shape=shape, device=device)
-        checks.tensor(name, "residual_scale", residual_scale, FLOATS, shape=shape[-1:], device=device)
-    elif residual_scale is not None:
-        checks.refuse(name, "residual_scale", "given", "None when there is no residual")
-
-
 def _sums(left: Tensor, right: Tensor) -> Tensor:
     if left.dtype != torch.int8:
         return _dense_float(left) @ _dense_float(right).T
@@ -62,7 +44,7 @@ def _dense_float(matrix: Tensor) -> Tensor:
     return matrix.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
-def reference(
+def _fused_reference(
     out: Tensor,
     left: Tensor,
     right: Tensor,
@@ -71,7 +53,6 @@ def reference(
     residual: Tensor | None = None,
     residual_scale: Tensor | None = None,
 ) -> None:
-    """out = residual + (left right^T * scales + bias) * residual_scale. `right` is (N, K)."""
     n, k = right.shape
     out = out.view(-1, n)
     m = out.shape[0]
@@ -84,7 +65,10 @@ def reference(
                 row_scale = scales[0].reshape(-1, 1).expand(m, 1)[rows].float()
                 y = y.float() * (row_scale * scales[1].reshape(-1).expand(n)[columns].float())
             if bias is not None:
-                y += bias[columns]
+                y += bias.reshape(n)[columns]
             if residual is not None and residual_scale is not None:
-                y = residual[rows, columns] + y * residual_scale[columns]
+                y = residual[rows, columns] + y * residual_scale.reshape(n)[columns]
             out[rows, columns] = y
+
+
+reference = partial(with_any_terms, _fused_reference)

@@ -11,6 +11,7 @@ from kitchen_core._base.dtypes import FLOAT8S, FLOATS
 from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
+from kitchen_core._ops.common import draws
 from kitchen_core._ops.gemm import products
 
 
@@ -35,7 +36,9 @@ def _check(
             checks.refuse(
                 name, argument, f"of shape {tuple(scale.shape)}", f"one element, or of shape {shape}"
             )
-    products.check_output_terms(name, (m, n), out_dtype, device, bias)
+    if bias is not None:
+        checks.tensor(name, "bias", bias, FLOATS, shape=(n,), device=device)
+    checks.one_of(name, "out_dtype", out_dtype, FLOATS)
 
 
 def _outputs(a: Tensor, b: Tensor, _a: Tensor, _b: Tensor, _bias: object, out_dtype: torch.dtype) -> Tensor:
@@ -49,9 +52,9 @@ def _reference(
 
 
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
-    a, b = torch.randn(2, 24, 272, generator=generator).to(torch.float8_e4m3fn)
-    bias = torch.randn(24, generator=generator)
-    yield Sample("e4m3", (a, b.T, torch.tensor(0.5), torch.tensor(0.3), bias, torch.float32), 1e-3)
+    a, b = draws.normal(generator, 2, 24, 272).to(torch.float8_e4m3fn)
+    bias = draws.normal(generator, 24)
+    yield Sample("e4m3", (a, b.T, draws.scalar(0.5), draws.scalar(0.3), bias, torch.float32), 1e-3)
 
 
 SCALED_MM_FP8 = Op(

@@ -12,7 +12,7 @@ from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
 from kitchen_core._engine.replay import replayed
-from kitchen_core._ops.common import codes
+from kitchen_core._ops.common import codes, draws, forms
 
 ACTIVATIONS = ("none", "gelu_tanh", "swiglu", "situ", "rms_norm")
 GATED = ("swiglu", "situ")
@@ -102,8 +102,8 @@ def _reference(
 
 
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
-    x = torch.randn(3, 512, generator=generator).bfloat16()
-    weight, modulation = torch.randn(2, 512, generator=generator)
+    x = draws.normal(generator, 3, 512).bfloat16()
+    weight, modulation = draws.normal(generator, 2, 512)
     yield Sample("none", (x, "none", None, 0.0, None, 256), 1e-6)
     for dtype in (torch.bfloat16, torch.float32):
         vector, scale = weight.to(dtype), modulation.to(dtype)
@@ -130,7 +130,7 @@ def quantize_int8_activation(
     x: Tensor,
     input_act: str | None = None,
     input_act_weight: Tensor | None = None,
-    input_act_eps: float = 0.0,
+    input_act_eps: float | None = 0.0,
     modulation_scale: Tensor | None = None,
     group_size: int = 1,
 ) -> tuple[Tensor, Tensor]:
@@ -139,6 +139,5 @@ def quantize_int8_activation(
     Returns int8 codes (..., K) and fp32 scales (..., 1). A `group_size` of 1 means no rotation.
     """
     input_act = "none" if input_act is None else input_act
-    return replayed(
-        QUANTIZE_ACTIVATION, x, input_act, input_act_weight, input_act_eps, modulation_scale, group_size
-    )
+    eps = forms.rms_eps(input_act_eps)
+    return replayed(QUANTIZE_ACTIVATION, x, input_act, input_act_weight, eps, modulation_scale, group_size)

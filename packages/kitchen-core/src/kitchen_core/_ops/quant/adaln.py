@@ -11,6 +11,7 @@ from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
 from kitchen_core._engine.replay import replayed
+from kitchen_core._ops.common import draws, forms
 from kitchen_core._ops.common.broadcast import check_broadcasts, in_slabs
 from kitchen_core._ops.common.codes import check_rows, finite_or_nan
 
@@ -63,15 +64,15 @@ def _gated_residual(
 
 
 def _adaln_samples(generator: torch.Generator) -> Iterator[Sample]:
-    x = torch.randn(2, 2, 320, generator=generator).bfloat16()
-    scale, shift = torch.randn(2, 2, 1, 320, generator=generator).bfloat16()
+    x = draws.normal(generator, 2, 2, 320).bfloat16()
+    scale, shift = draws.normal(generator, 2, 2, 1, 320).bfloat16()
     yield Sample("by batch", (x, scale, shift, 1e-6), 1e-3)
     yield Sample("ragged", (x[..., 1:], scale[..., 1:], shift[..., 1:], 1e-6), 1e-3)
 
 
 def _gated_residual_samples(generator: torch.Generator) -> Iterator[Sample]:
-    x, residual = torch.randn(2, 3, 320, generator=generator).bfloat16()
-    weight, gate = torch.randn(2, 320, generator=generator).bfloat16()
+    x, residual = draws.normal(generator, 2, 3, 320).bfloat16()
+    weight, gate = draws.normal(generator, 2, 320).bfloat16()
     yield Sample("shared gate", (x, weight, residual, gate, 1e-5), 1e-3)
 
 
@@ -94,21 +95,25 @@ RMS_GATED_RESIDUAL = Op(
 @public(ADALN, peer_keeps_layout=True)
 def adaln(x: Tensor, scale: Tensor, shift: Tensor, eps: float = 1e-6) -> Tensor:
     """layer_norm(x) * (1 + scale) + shift, in fp32, rounded once to x's dtype. Both broadcast to x."""
-    return replayed(ADALN, x, scale, shift, eps)
+    return replayed(ADALN, x, scale, shift, forms.number(eps))
 
 
 @public(RMS_ADALN, peer_keeps_layout=True)
-def rms_adaln(x: Tensor, scale: Tensor, shift: Tensor, eps: float = 1e-6) -> Tensor:
+def rms_adaln(x: Tensor, scale: Tensor, shift: Tensor, eps: float | None = 1e-6) -> Tensor:
     """rms_norm(x) * (1 + scale) + shift, in fp32, rounded once to x's dtype. Both broadcast to x."""
-    return replayed(RMS_ADALN, x, scale, shift, eps)
+    return replayed(RMS_ADALN, x, scale, shift, forms.rms_eps(eps))
 
 
 @public(RMS_GATED_RESIDUAL)
 def rms_gated_residual(
-    activation: Tensor, norm_weight: Tensor, residual: Tensor, gate: Tensor, eps: float = 1e-5
+    activation: Tensor, norm_weight: Tensor | None, residual: Tensor, gate: Tensor, eps: float | None = 1e-5
 ) -> Tensor:
-    """residual + gate * rms_norm(activation) * norm_weight, in fp32, rounded once to activation's dtype.
+    """residual + gate * rms_norm(activation) * norm_weight, in fp32, rounded once.
 
-    The other tensors broadcast to `activation`, and `residual` has its dtype.
+    The other tensors broadcast to `activation`. The result has the dtype of `residual + activation`.
     """
-    return replayed(RMS_GATED_RESIDUAL, activation, norm_weight, residual, gate, eps)
+    dtype, other = getattr(activation, "dtype", None), getattr(residual, "dtype", None)
+    if dtype != other and dtype in FLOATS and other in FLOATS:
+        activation, residual = activation.float(), residual.float()
+    weight = forms.norm_weight(norm_weight, activation)
+    return replayed(RMS_GATED_RESIDUAL, activation, weight, residual, gate, forms.rms_eps(eps))

@@ -11,7 +11,8 @@ from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
 from kitchen_core._engine.replay import replayed
-from kitchen_core._ops.common import codes
+from kitchen_core._ops.common import codes, draws
+from kitchen_core._ops.quant.int8 import QUANTIZE_ROWWISE
 
 
 def _check_quantize(name: str, x: Tensor, group_size: int, _seed: int) -> None:
@@ -29,7 +30,7 @@ def _quantize(outputs: tuple[Tensor, Tensor], x: Tensor, group_size: int, seed: 
 
 
 def _quantize_samples(generator: torch.Generator) -> Iterator[Sample]:
-    x = torch.randn(3, 512, generator=generator)
+    x = draws.normal(generator, 3, 512)
     yield Sample("groups of 256", (x.bfloat16(), 256, 0), 0.0)
     yield Sample("groups of 16, stochastic", (x, 16, 7), 0.0)
 
@@ -58,7 +59,7 @@ def _dequantize(out: Tensor, q: Tensor, scale: Tensor, group_size: int, _output_
 
 def _dequantize_samples(generator: torch.Generator) -> Iterator[Sample]:
     q = torch.randint(-127, 128, (3, 256), generator=generator, dtype=torch.int8)
-    yield Sample("groups of 256", (q, torch.rand(3, 1, generator=generator), 256, 2), 0.0)
+    yield Sample("groups of 256", (q, draws.uniform(generator, 3, 1), 256, 2), 0.0)
 
 
 QUANTIZE_CONVROT = Op(
@@ -92,20 +93,27 @@ def quantize_int8_convrot_weight(
     return replayed(QUANTIZE_CONVROT, weight, group_size, 0)
 
 
-@public(QUANTIZE_CONVROT)
+@public(QUANTIZE_ROWWISE)
 def quantize_and_rotate_rowwise(
     x: Tensor, h: Tensor | None, group_size: int, stochastic_rounding: int | None = 0
 ) -> tuple[Tensor, Tensor]:
-    """`quantize_int8_convrot_weight` under the name that comfy-kitchen uses for activations.
+    """`quantize_int8_rowwise` of x, after each group of its columns is multiplied by `h` in fp32.
 
-    The rotation is always the regular Hadamard matrix. `h` is that matrix or None; its values are not read.
+    None stands for the regular Hadamard matrix, and is quicker: that is `quantize_int8_convrot_weight`.
     """
     name = "quantize_and_rotate_rowwise"
-    args = x, checks.plain(group_size), codes.seed_of(name, stochastic_rounding)
-    QUANTIZE_CONVROT.check(name, *args)
-    if h is not None:
-        checks.tensor(name, "h", h, FLOATS, shape=(group_size, group_size))
-    return QUANTIZE_CONVROT.prechecked(*args)
+    group_size, seed = checks.plain(group_size), codes.seed_of(name, stochastic_rounding)
+    QUANTIZE_CONVROT.check(name, x, group_size, seed)
+    if h is None:
+        return QUANTIZE_CONVROT.prechecked(x, group_size, seed)
+    checks.tensor(name, "h", h, FLOATS, shape=(group_size, group_size))
+    # Whether `h` is that matrix cannot be known without waiting for the GPU.
+    groups = x.to(torch.float32, memory_format=torch.contiguous_format, copy=True).unflatten(
+        -1, (x.shape[-1] // group_size, group_size)
+    )
+    with torch.autocast(x.device.type, enabled=False):
+        rotated = groups @ h.to(groups).contiguous()
+    return QUANTIZE_ROWWISE.prechecked(rotated.flatten(-2), seed)
 
 
 @public(DEQUANTIZE_CONVROT)

@@ -12,11 +12,13 @@ from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
 from kitchen_core._engine.replay import replayed
+from kitchen_core._ops.common import draws
+from kitchen_core._ops.common.broadcast import check_broadcasts_to
 from kitchen_core._ops.common.chunks import flat_chunks
 
 
 def _check_scale(name: str, scale: Tensor, x: Tensor) -> None:
-    checks.tensor(name, "scale", scale, (torch.float32,), device=x.device)
+    checks.tensor(name, "scale", scale, FLOATS, device=x.device)
     if scale.numel() != 1:
         checks.refuse(name, "scale", f"of shape {tuple(scale.shape)}", "of one element")
 
@@ -35,7 +37,7 @@ def _check_dequantize(name: str, x: Tensor, scale: Tensor, output_type: torch.dt
 
 def _check_stochastic(name: str, x: Tensor, rng: Tensor, output_type: torch.dtype) -> None:
     checks.tensor(name, "x", x, FLOATS)
-    checks.tensor(name, "rng", rng, (torch.uint8,), shape=x.shape, device=x.device)
+    check_broadcasts_to(name, "rng", rng, x.shape, x.device, (torch.uint8,))
     checks.one_of(name, "output_type", output_type, FLOAT8S)
 
 
@@ -50,19 +52,19 @@ def _store_saturated(out: Tensor, values: Tensor) -> None:
 
 
 def _quantize(out: Tensor, x: Tensor, scale: Tensor, _output_type: torch.dtype) -> None:
-    divisor = scale.masked_fill(scale == 0, math.inf).reshape(1)
+    divisor = scale.float().masked_fill(scale == 0, math.inf).reshape(1)
     for values, part in flat_chunks(x, out):
         _store_saturated(part, values.float() / divisor)
 
 
 def _dequantize(out: Tensor, x: Tensor, scale: Tensor, _output_type: torch.dtype) -> None:
     for values, part in flat_chunks(x, out):
-        part.copy_(values.float() * scale.reshape(1))
+        part.copy_(values.float() * scale.float().reshape(1))
 
 
 def _round_stochastically(out: Tensor, x: Tensor, rng: Tensor, output_type: torch.dtype) -> None:
     info = torch.finfo(output_type)
-    for values, random, part in flat_chunks(x, rng, out):
+    for values, random, part in flat_chunks(x, rng.expand(x.shape), out):
         magnitude = values.half().float().abs().clamp_max(info.max)
         binade = (magnitude.view(torch.int32) & 0x7F800000).view(torch.float32)
         step = binade.clamp_min(info.smallest_normal) * info.eps
@@ -71,19 +73,19 @@ def _round_stochastically(out: Tensor, x: Tensor, rng: Tensor, output_type: torc
 
 
 def _quantize_samples(generator: torch.Generator) -> Iterator[Sample]:
-    x = torch.randn(203, generator=generator).bfloat16()
+    x = draws.normal(generator, 203).bfloat16()
     for dtype in FLOAT8S:
-        yield Sample(str(dtype), (x, torch.tensor(0.01), dtype), 0.0)
+        yield Sample(str(dtype), (x, draws.scalar(0.01), dtype), 0.0)
 
 
 def _dequantize_samples(generator: torch.Generator) -> Iterator[Sample]:
-    x = torch.randn(203, generator=generator)
+    x = draws.normal(generator, 203)
     for dtype in FLOAT8S:
-        yield Sample(str(dtype), (x.to(dtype), torch.tensor(0.01), torch.bfloat16), 0.0)
+        yield Sample(str(dtype), (x.to(dtype), draws.scalar(0.01), torch.bfloat16), 0.0)
 
 
 def _stochastic_samples(generator: torch.Generator) -> Iterator[Sample]:
-    x = torch.randn(203, generator=generator).bfloat16()
+    x = draws.normal(generator, 203).bfloat16()
     rng = torch.randint(256, x.shape, generator=generator, dtype=torch.uint8)
     for dtype in FLOAT8S:
         yield Sample(str(dtype), (x, rng, dtype), 0.0)

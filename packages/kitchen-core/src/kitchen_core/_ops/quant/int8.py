@@ -12,7 +12,7 @@ from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
 from kitchen_core._engine.replay import replayed
-from kitchen_core._ops.common import codes
+from kitchen_core._ops.common import codes, draws
 from kitchen_core._ops.common.broadcast import check_broadcasts, in_slabs
 from kitchen_core._ops.common.chunks import flat_chunks
 
@@ -34,7 +34,7 @@ def _rowwise(outputs: tuple[Tensor, Tensor], x: Tensor, seed: int) -> None:
 
 
 def _rowwise_samples(generator: torch.Generator) -> Iterator[Sample]:
-    x = torch.randn(3, 320, generator=generator).half()
+    x = draws.normal(generator, 3, 320).half()
     yield Sample("nearest", (x, 0), 0.0)
     yield Sample("stochastic", (x, 7), 0.0)
 
@@ -72,9 +72,9 @@ def _tensorwise(outputs: tuple[Tensor, Tensor], x: Tensor, given: Tensor | None,
 
 
 def _tensorwise_samples(generator: torch.Generator) -> Iterator[Sample]:
-    x = torch.randn(3, 67, generator=generator).bfloat16()
+    x = draws.normal(generator, 3, 67).bfloat16()
     yield Sample("computed scale", (x, None, 0), 0.0)
-    yield Sample("given scale, stochastic", (x, torch.tensor(0.02), 7), 0.0)
+    yield Sample("given scale, stochastic", (x, draws.scalar(0.02), 7), 0.0)
 
 
 def _check_dequantize(name: str, q: Tensor, scale: Tensor, output_dtype_code: int) -> None:
@@ -94,7 +94,7 @@ def _dequantize(out: Tensor, q: Tensor, scale: Tensor, _output_dtype_code: int) 
 
 def _dequantize_samples(generator: torch.Generator) -> Iterator[Sample]:
     q = torch.randint(-127, 128, (3, 80), generator=generator, dtype=torch.int8)
-    yield Sample("by rows", (q, torch.rand(3, 1, generator=generator), 2), 0.0)
+    yield Sample("by rows", (q, draws.uniform(generator, 3, 1), 2), 0.0)
 
 
 QUANTIZE_ROWWISE = Op(
@@ -130,6 +130,9 @@ def quantize_int8_rowwise(x: Tensor, stochastic_rounding: int | None = 0) -> tup
     A positive `stochastic_rounding` is a seed. A row that holds a NaN or infinity gets a NaN scale.
     """
     seed = codes.seed_of("quantize_int8_rowwise", stochastic_rounding)
+    if isinstance(x, Tensor) and not x.ndim:
+        q, scale = QUANTIZE_ROWWISE(x[None], seed)
+        return q[0], scale[0]
     # A seed seldom comes twice, so its call is not worth remembering.
     return QUANTIZE_ROWWISE(x, seed) if seed else replayed(QUANTIZE_ROWWISE, x, 0)
 
