@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from backends import Backend
+from families import multiplies
 from kitchen_core._engine import dispatch, replay, selection, warning
 from kitchen_core._machine import discovery
 
@@ -84,8 +85,9 @@ def _backend(request):
     if not name.startswith("gfx"):
         yield Backend(name)
         return
-    if name.startswith("gfx10") and request.node.get_closest_marker("matrix"):
-        pytest.skip("RDNA2 has no kernel for this: it needs matrix instructions")
+    needed = {element for mark in request.node.iter_markers("needs") for element in mark.args}
+    if lacking := needed.difference(multiplies(name)):
+        pytest.skip(f"{name} does not multiply {' or '.join(sorted(lacking))}")
     import simulator
 
     with simulator.simulate(name) as machine:

@@ -57,10 +57,7 @@ CALLS = [
 
 @pytest.mark.parametrize(
     ("function", "tensors", "numbers"),
-    [
-        pytest.param(*call, id=call[0].__name__, marks=[pytest.mark.matrix] * (call[0] is ck.fp16_conv3d))
-        for call in CALLS
-    ],
+    [pytest.param(*call, id=call[0].__name__) for call in CALLS],
 )
 def test_numpy_numbers_act_as_pythons(backend, function, tensors, numbers):
     kinds = {bool: np.bool_, int: np.int64, float: np.float32}

@@ -1,25 +1,20 @@
 """The short set: `kitchen selftest` on every AMD target, in the simulator."""
 
 import dataclasses
-import json
-from pathlib import Path
 
 import pytest
 
+from families import GENERIC, RDNA
 from kitchen_core import _cli
 from kitchen_core._engine import verification
 from kitchen_core._machine import discovery
 
-_FAMILIES = json.loads((Path(__file__).parents[1] / "shared" / "cmake" / "targets.json").read_text())
 # The target that code is built for, and the card that runs it.
-CARDS = {}
-for family in _FAMILIES.values():
-    if "generic" in family:
-        CARDS |= {target: target for target in family["targets"]} | {family["generic"]: family["targets"][-1]}
+CARDS = {target: target for target in RDNA} | {generic: cards[-1] for generic, cards in GENERIC.items()}
 
 
 def built_only_for(target, plugin):
-    if target not in plugin.index["built"] or not (plugin.code_folder / target).is_dir():
+    if target not in plugin.index["built"]:
         pytest.skip(f"{plugin.wheel} is not built for {target}: add it to KITCHEN_ARCHS")
     narrowed = dataclasses.replace(plugin)
     vars(narrowed)["index"] = plugin.index | {"built": {target: plugin.index["built"][target]}}

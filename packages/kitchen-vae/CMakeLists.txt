@@ -7,6 +7,5 @@ include(Kitchen)
 
 kitchen_add_wheel(kitchen_vae
   LAUNCHERS csrc/launchers.cpp
-  KERNELS csrc/norm.hip csrc/norm_stats.hip
-  MATRIX_KERNELS csrc/conv.hip
+  KERNELS csrc/norm.hip csrc/norm_stats.hip csrc/conv.hip
   HOPPER_KERNELS csrc/conv_hopper.hip)

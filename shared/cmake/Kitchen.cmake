@@ -2,17 +2,16 @@
 #
 #   kitchen_add_wheel(kitchen_gemm
 #     LAUNCHERS a.cpp ...       the pybind11 module `_launchers`
-#     KERNELS a.hip ...         for every target
-#     MATRIX_KERNELS b.hip ...  for targets with matrix instructions: all but gfx10.3
-#     HOPPER_KERNELS c.hip ...) for sm_90a alone
+#     KERNELS a.hip ...         for every target whose family multiplies what the file's `// Needs:` names
+#     HOPPER_KERNELS b.hip ...) for sm_90a alone
 #
-# Code objects install as <package>/code/<target>/<stem>.gz, and a launcher asks for one by its stem.
+# Code objects install as <package>/code/<family>/<stem>.tar.xz, and a launcher asks for one by its stem.
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 function(kitchen_add_wheel package)
-  cmake_parse_arguments(PARSE_ARGV 1 wheel "" "" "LAUNCHERS;KERNELS;MATRIX_KERNELS;HOPPER_KERNELS")
+  cmake_parse_arguments(PARSE_ARGV 1 wheel "" "" "LAUNCHERS;KERNELS;HOPPER_KERNELS")
   set(scripts "${CMAKE_CURRENT_FUNCTION_LIST_DIR}")
   get_filename_component(headers "${scripts}/../hip_include" ABSOLUTE)
   set(includes "${headers}" "${CMAKE_CURRENT_SOURCE_DIR}/csrc")
@@ -34,38 +33,44 @@ function(kitchen_add_wheel package)
     set(ENV{KITCHEN_ARCHS} "${KITCHEN_ARCHS}")
   endif()
   execute_process(
-    COMMAND "${Python_EXECUTABLE}" -B "${scripts}/targets.py" "${code}/index.json"
-    OUTPUT_VARIABLE targets
+    COMMAND "${Python_EXECUTABLE}" -B "${scripts}/plan_build.py" "${code}/index.json"
+            --kernels ${wheel_KERNELS} --hopper-kernels ${wheel_HOPPER_KERNELS}
+    WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}"
+    OUTPUT_VARIABLE plan
     COMMAND_ERROR_IS_FATAL ANY)
   install(FILES "${code}/index.json" DESTINATION ${package}/code)
 
-  foreach(entry IN LISTS targets)
-    string(REGEX MATCH "^(.+)=(.+)$" _ "${entry}")
-    set(target "${CMAKE_MATCH_1}")
-    set(sources ${wheel_KERNELS})
-    if(NOT CMAKE_MATCH_2 STREQUAL "gfx10.3")
-      list(APPEND sources ${wheel_MATRIX_KERNELS})
-    endif()
-    if(target STREQUAL "sm_90a")
-      list(APPEND sources ${wheel_HOPPER_KERNELS})
-    endif()
+  set(archives "")
+  foreach(entry IN LISTS plan)
+    string(REGEX MATCH "^(.+)[|](.+)[|](.+)$" _ "${entry}")
+    get_filename_component(source "${CMAKE_MATCH_1}" ABSOLUTE)
+    get_filename_component(stem "${source}" NAME_WE)
+    set(family "${CMAKE_MATCH_2}")
+    string(REPLACE "," ";" targets "${CMAKE_MATCH_3}")
 
-    set(images "")
-    foreach(source IN LISTS sources)
-      get_filename_component(stem "${source}" NAME_WE)
-      get_filename_component(source "${source}" ABSOLUTE)
-      set(image "${code}/${target}/${stem}.gz")
+    set(objects "")
+    foreach(target IN LISTS targets)
+      set(object "${code}/${target}/${stem}.co")
       add_custom_command(
-        OUTPUT "${image}"
-        COMMAND "${Python_EXECUTABLE}" -B "${scripts}/compile_kernel.py" ${target} "${source}" "${image}"
+        OUTPUT "${object}"
+        COMMAND "${Python_EXECUTABLE}" -B "${scripts}/compile_kernel.py" ${target} "${source}" "${object}"
                 ${includes}
-        DEPENDS "${source}" "${scripts}/compile_kernel.py"
+        DEPENDS "${source}" "${scripts}/compile_kernel.py" "${scripts}/targets.json"
         DEPFILE "${code}/${target}/${stem}.d"
         COMMENT "Compiling ${stem} for ${target}"
         VERBATIM)
-      list(APPEND images "${image}")
+      list(APPEND objects "${object}")
     endforeach()
-    add_custom_target(code_${target} ALL DEPENDS ${images})
-    install(FILES ${images} DESTINATION ${package}/code/${target})
+
+    set(archive "${code}/${family}/${stem}.tar.xz")
+    add_custom_command(
+      OUTPUT "${archive}"
+      COMMAND "${Python_EXECUTABLE}" -B "${scripts}/pack_code.py" "${archive}" ${objects}
+      DEPENDS ${objects} "${scripts}/pack_code.py"
+      COMMENT "Packing ${stem} for ${family}"
+      VERBATIM)
+    install(FILES "${archive}" DESTINATION ${package}/code/${family})
+    list(APPEND archives "${archive}")
   endforeach()
+  add_custom_target(code_objects ALL DEPENDS ${archives})
 endfunction()

@@ -1,11 +1,11 @@
-"""Compiles one .hip file for one target into a gzipped code object.
+"""Compiles one .hip file for one target into a code object.
 
 CMake runs it: compile_kernel.py TARGET SOURCE OUTPUT INCLUDE_DIR... Beside OUTPUT go the list of headers (.d)
 and each kernel's use of registers and memory (.json). With KITCHEN_BUILD_CACHE set to a folder, the same
-sources, target and compiler are compiled only once. The assembly (.s) is left by a real compilation only.
+sources, target and compiler are compiled only once, whichever Python or system the wheel is for. The assembly
+(.s) is left by a real compilation only.
 """
 
-import gzip
 import hashlib
 import importlib.util
 import json
@@ -18,9 +18,9 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from targets import GENERIC, ISA, WAVE_SIZE
+from targets import ELEMENTS, FAMILIES, GENERIC, ISA, WAVE_SIZE
 
-_PRODUCTS = (".gz", ".json")
+_PRODUCTS = (".co", ".json")
 # Our name for each of the compiler's figures.
 _RESOURCES = {
     "vgprs": "vgpr_count",
@@ -80,11 +80,12 @@ def _compile_for_amd(target: str, source: Path, binary: Path, flags: list[str]) 
     clang, linker = _clang_and_linker()
     assembly, unlinked = binary.with_suffix(".s"), binary.with_suffix(".o")
     version = f"-mcode-object-version={6 if target in GENERIC else 5}"
-    # No contraction: only an explicit fma fuses, so that every family rounds alike.
+    # No contraction: only an explicit fma fuses, so that every family rounds alike. The host is named, so
+    # that the system which builds has no say in the code.
     _run(
         *clang, "-x", "hip", "-nogpuinc", "-nogpulib", "-nostdinc", "--offload-device-only",
         f"--offload-arch={target}", version, "-mno-wavefrontsize64", "-ffp-contract=off", "-fuse-cuid=none",
-        f"-DKITCHEN_{ISA[target].upper().replace('.', '_')}", "-Wall", *flags, "-S", source, "-o", assembly,
+        "--target=x86_64-unknown-linux-musl", "-Wall", *flags, "-S", source, "-o", assembly,
     )  # fmt: skip
     kernels = _resources(assembly.read_text(encoding="utf-8"))
     for name, kernel in kernels.items():
@@ -100,19 +101,29 @@ def _compile_for_nvidia(
 ) -> dict[str, dict[str, int]]:
     code = f"-gencode=arch={target.replace('sm_', 'compute_')},code={target}"
     _run(
-        _nvcc(), "-x", "cu", "-cubin", code, "-fmad=false", "--expt-relaxed-constexpr", "-DKITCHEN_NVIDIA",
+        _nvcc(), "-x", "cu", "-cubin", code, "-fmad=false", "--expt-relaxed-constexpr",
         "-Xptxas=-warn-spills,-warn-lmem-usage", *flags, source, "-o", binary,
     )  # fmt: skip
     return {}
 
 
+def _definitions(target: str) -> list[str]:
+    """The target's family, as device code sees it."""
+    isa = ISA[target]
+    return [
+        f"-DKITCHEN_{isa.upper().replace('.', '_')}",
+        *(
+            f"-DKITCHEN_MULTIPLIES_{name.upper()}={name in FAMILIES[isa]['multiplies']:d}"
+            for name in ELEMENTS
+        ),
+    ]
+
+
 def _compile(target: str, source: Path, output: Path, includes: Sequence[Path]) -> None:
-    binary = output.with_suffix(".co")
-    flags = ["-std=c++20", "-O3", *(f"-I{folder}" for folder in includes)]
+    flags = ["-std=c++20", "-O3", *_definitions(target), *(f"-I{folder}" for folder in includes)]
     compile_for = _compile_for_nvidia if ISA[target] == "nvidia" else _compile_for_amd
-    kernels = compile_for(target, source, binary, flags)
+    kernels = compile_for(target, source, output, flags)
     output.with_suffix(".json").write_text(json.dumps(kernels, indent=1), encoding="utf-8")
-    output.write_bytes(gzip.compress(binary.read_bytes(), mtime=0))
 
 
 def _source_files(source: Path, includes: Sequence[Path]) -> list[Path]:
@@ -129,13 +140,22 @@ def _source_files(source: Path, includes: Sequence[Path]) -> list[Path]:
     return files
 
 
-def _cache_key(target: str, files: Sequence[Path]) -> str:
-    """Made of contents, never of paths: an sdist unpacks somewhere new each time."""
+def _compiler_version(target: str) -> str:
     compiler = [_nvcc()] if ISA[target] == "nvidia" else _clang_and_linker()[0]
-    version = subprocess.run([*compiler, "--version"], capture_output=True, check=True).stdout
-    parts = [re.sub(rb"InstalledDir:.*", b"", version), f"{target} {ISA[target]} {WAVE_SIZE}".encode()]
-    parts += [file.read_bytes() for file in (Path(__file__), *files)]
-    return hashlib.sha256(b"\0".join(parts)).hexdigest()
+    return subprocess.run([*compiler, "--version"], capture_output=True, text=True, check=True).stdout
+
+
+def cache_key(target: str, files: Sequence[Path], compiler_version: str) -> str:
+    """Made of contents, never of paths, line endings or the host: an sdist unpacks somewhere new."""
+    parts = [
+        re.sub(
+            r"^(InstalledDir:|Target:|Thread model:|Built on ).*", "", compiler_version, flags=re.MULTILINE
+        ),
+        f"{target} {WAVE_SIZE}",
+        *_definitions(target),
+        *(file.read_text(encoding="utf-8") for file in (Path(__file__), *files)),
+    ]
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()
 
 
 def _store(output: Path, entry: Path) -> None:
@@ -156,7 +176,7 @@ def main(target: str, source: Path, output: Path, *includes: Path) -> None:
     names = [path.as_posix().replace(" ", "\\ ") for path in (output, *files)]
     output.with_suffix(".d").write_text(f"{names[0]}: {' '.join(names[1:])}\n", encoding="utf-8")
     cache = os.environ.get("KITCHEN_BUILD_CACHE")
-    entry = Path(cache, _cache_key(target, files)) if cache else None
+    entry = Path(cache, cache_key(target, files, _compiler_version(target))) if cache else None
     if entry and entry.is_dir():
         output.with_suffix(".s").unlink(missing_ok=True)
         for suffix in _PRODUCTS:

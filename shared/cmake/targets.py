@@ -1,6 +1,11 @@
-"""Chooses the targets of a build and records them. CMake runs it: targets.py INDEX_FILE.
+"""The GPU families, and the choice of a build's targets.
 
-It prints `target=isa` for each, as a CMake list.
+targets.json describes each family, for the build, the launchers' choice of tiles, core and the tests:
+
+  targets, generic   the cards' own targets, and the one whose code runs on them all
+  multiplies         each element type that its matrix policy has, with the multiply-adds that a
+                     multiprocessor does in a clock
+  rates              the other figures of `Family` in kitchen/host/hardware.h
 """
 
 import json
@@ -8,15 +13,16 @@ import os
 import re
 import shutil
 import subprocess
-import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 WAVE_SIZE = 32
-MANIFEST = json.loads(Path(__file__).with_name("targets.json").read_text(encoding="utf-8"))
-GENERIC = {family["generic"]: isa for isa, family in MANIFEST.items() if "generic" in family}
-EXACT = {target: isa for isa, family in MANIFEST.items() for target in family["targets"]}
+FAMILIES = json.loads(Path(__file__).with_name("targets.json").read_text(encoding="utf-8"))
+GENERIC = {family["generic"]: isa for isa, family in FAMILIES.items() if "generic" in family}
+EXACT = {target: isa for isa, family in FAMILIES.items() for target in family["targets"]}
 ISA = EXACT | GENERIC
 RDNA = [target for target, isa in EXACT.items() if isa != "nvidia"]
+ELEMENTS = list(dict.fromkeys(name for family in FAMILIES.values() for name in family["multiplies"]))
 # By the name that a device reports: sm_90a runs on sm_90.
 BUILDABLE = {target.removesuffix("a"): target for target in EXACT}
 _KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
@@ -76,21 +82,19 @@ def choose_targets() -> list[str]:
     return list(dict.fromkeys(chosen or GENERIC))
 
 
-def write_index(path: Path, targets: list[str]) -> None:
-    """What core needs to match a device to a code object, or to say how to build one."""
+def write_index(path: Path, images: Mapping[str, list[str]]) -> None:
+    """What core needs to match a device to a code object, or to say how to build one.
+
+    `images` has the stems of the .hip files that are compiled for each target.
+    """
     built = {
         target: {
             "isa": ISA[target],
-            "runs_on": MANIFEST[ISA[target]]["targets"] if target in GENERIC else [target.removesuffix("a")],
+            "runs_on": FAMILIES[ISA[target]]["targets"] if target in GENERIC else [target.removesuffix("a")],
+            "images": images[target],
         }
-        for target in targets
+        for target in images
     }
-    index = {"wave_size": WAVE_SIZE, "built": built, "buildable": BUILDABLE}
+    index = {"wave_size": WAVE_SIZE, "built": built, "buildable": BUILDABLE, "families": FAMILIES}
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(index, indent=1), encoding="utf-8")
-
-
-if __name__ == "__main__":
-    selected = choose_targets()
-    write_index(Path(sys.argv[1]), selected)
-    print(";".join(f"{target}={ISA[target]}" for target in selected), end="")

@@ -11,8 +11,8 @@ from cases import attn_oracle as oracle
 from cases.attn_dense import CASES as DENSE_CASES
 from cases.attn_dense import TOLERANCE, in_two_steps
 from cases.attn_sol import CASES as SOL_CASES
+from families import FAMILIES
 from kitchen_attn import _launch, _launchers
-from kitchen_core._machine.plugin import ISAS
 from measures import nrmse, same_bits
 
 
@@ -94,7 +94,7 @@ def test_the_plan_refuses(changes):
 def test_a_launch_ends_well_inside_the_watchdog(isa, wgps, peak, keys, dim):
     """The RX 6800 XT, the Radeon 8060S and an integrated GPU, each at a quarter of its INT8 peak."""
     tiles = -(-keys // 64)
-    blocks = _launchers.blocks_per_launch(ISAS.index(isa), wgps, dim, tiles)
+    blocks = _launchers.blocks_per_launch(FAMILIES[isa], wgps, dim, tiles)
     assert blocks >= wgps
     assert blocks * tiles * 4 * 64 * 64 * dim / (peak / 4) < 0.6
 

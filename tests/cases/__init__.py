@@ -18,8 +18,6 @@ class Case:
     verify: Callable
     # Also goes through opcheck, whole-graph compilation, graph replay and awkward views.
     contract: bool = False
-    # Its kernel needs matrix instructions, which RDNA2 lacks.
-    matrix: bool = False
     # The arguments that the call overwrites.
     writes: tuple[str, ...] = ()
 
@@ -33,11 +31,7 @@ def table():
 
 def parameters(keep=lambda case: True):
     return [
-        pytest.param(
-            case,
-            id=f"{module}-{case.function.__name__}-{case.label}",
-            marks=[pytest.mark.matrix] if case.matrix else [],
-        )
+        pytest.param(case, id=f"{module}-{case.function.__name__}-{case.label}")
         for module, case in table()
         if keep(case)
     ]

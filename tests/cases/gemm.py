@@ -141,7 +141,7 @@ def scaled_mm(function, m, k, n, out_dtype, formats=(E4M3, E4M3), rowwise=False,
         assert_fp8_product(result, finish(a @ b * scale_a * scale_b, bias), out_dtype)
 
     label = f"{m}x{k}x{n}-{out_dtype}-{formats[1]}{'-rowwise' * rowwise}"
-    return Case(function, label, arguments, verify, matrix=True, **options)
+    return Case(function, label, arguments, verify, **options)
 
 
 def fp16_linear(rows, k, n, dtype, bias=None, residual=None, **options):
@@ -153,7 +153,7 @@ def fp16_linear(rows, k, n, dtype, bias=None, residual=None, **options):
         assert_rounded_once(result, finish(x.double() @ weight.double().T, **rest), dtype)
 
     label = f"{'x'.join(map(str, rows))}x{k}x{n}-{dtype}"
-    return Case(ck.fp16_linear, label, arguments, verify, matrix=True, **options)
+    return Case(ck.fp16_linear, label, arguments, verify, **options)
 
 
 f32, f16, bf16 = torch.float32, torch.float16, torch.bfloat16

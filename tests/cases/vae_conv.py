@@ -54,7 +54,7 @@ def make(
 
 def case(label, *sizes, contract=False, **options):
     writes = ("out",) if options.get("out") else ()
-    return Case(ck.fp16_conv3d, label, lambda: make(*sizes, **options), verify, contract, True, writes)
+    return Case(ck.fp16_conv3d, label, lambda: make(*sizes, **options), verify, contract, writes)
 
 
 CASES = [

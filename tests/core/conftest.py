@@ -28,12 +28,12 @@ def machine(machine_of):
 
 @pytest.fixture
 def wheel(monkeypatch, no_wheels):
-    """Has kernels for the two FP8 conversions. The first declines fp32, and RDNA2 lacks the second."""
+    """Has kernels for the two FP8 conversions. The first declines fp32, and the second needs fp16."""
     fake = FakeWheel(monkeypatch)
     return fake.install(
         fake.kernel(
             "quantize_per_tensor_fp8",
             declines=lambda gpu, x, *_: "no fp32" if x.dtype == torch.float32 else None,
         ),
-        fake.kernel("dequantize_per_tensor_fp8", isas=("gfx11", "gfx12", "nvidia")),
+        fake.kernel("dequantize_per_tensor_fp8", needs=("f16",)),
     )

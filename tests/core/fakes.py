@@ -6,12 +6,15 @@ from types import SimpleNamespace
 
 import torch
 
+from families import FAMILIES
 from kitchen_core._engine.declaration import declared
 from kitchen_core._machine import discovery, platform
 from kitchen_core._machine.plugin import Kernel, Plugin
 from kitchen_core._sdk import INTERFACE
 
 _ISAS = {"gfx1030": "gfx10.3", "gfx1100": "gfx11", "gfx1103": "gfx11", "gfx1201": "gfx12", "sm_90": "nvidia"}
+# Here gfx10.3 stands for a family that lacks an element type.
+_FAMILIES = FAMILIES | {"gfx10.3": {"multiplies": {"i8": 1}}}
 
 
 class FakeMachine(platform.Platform):
@@ -50,7 +53,7 @@ class FakeWheel:
         self.calls = []
         # Called with the outputs after each kernel, to spoil them or to raise.
         self.fault = None
-        launchers = SimpleNamespace(Context=lambda *args: None)
+        launchers = SimpleNamespace(Context=lambda *args: SimpleNamespace(hopper=False), FIELDS={})
         monkeypatch.setitem(sys.modules, "kitchen_quant._launchers", launchers)
 
     def kernel(self, op, family="fake", **fields):
@@ -68,6 +71,7 @@ class FakeWheel:
         vars(plugin)["index"] = {
             "wave_size": 32,
             "built": {target: {"isa": _ISAS[target], "runs_on": [target]} for target in built},
+            "families": _FAMILIES,
             "buildable": {target: target for target in _ISAS},
         }
         discovery.plugins["kitchen-quant"] = plugin

@@ -14,7 +14,8 @@ from kitchen_core._cli.benchmark.card import Lap
 from kitchen_core._cli.benchmark.runner import run_on
 from kitchen_core._engine.calling import Call, _recorder
 from kitchen_core._engine.dispatch import Choice
-from kitchen_core._machine import platform
+from kitchen_core._machine import discovery, platform
+from kitchen_core._machine.plugin import portable_loops
 
 
 class ScriptedCard:
@@ -101,6 +102,28 @@ def test_contenders_that_work_in_place_are_compared_on_equal_inputs(card):
 def test_contenders_take_turns_at_going_first(card):
     run(card, case(card.contender("kitchen", 50), others={"torch": card.contender("torch", 50)}))
     assert [name[0] for name, _ in card.log[-6:]] == list("kttkkt")
+
+
+def test_the_portable_contender_alone_is_kept_from_hoppers_loops(card, machine_of, wheel):
+    hopper, radeon = machine_of("sm_90", "gfx1201").cards
+    gpu_of = discovery.plugins["kitchen-quant"].gpu
+    quick, slow = card.contender("kitchen", 20), card.contender("kitchen", 30)
+    cases = [case(lambda _, x: quick(x) if gpu_of(hopper).hopper else slow(x))]
+    assert run_on(card, cases, 3, ["peer"], portable=True).results[0].speedups() == {"portable": 1.5}
+    assert gpu_of(hopper).hopper
+    assert not gpu_of(radeon).hopper
+    with pytest.raises(SystemExit, match="--portable is for Hopper; gfx1201 has no other loops"):
+        _cli.main(["bench", "--portable", "--device", "1"])
+
+
+def test_a_gpu_first_used_under_portable_loops_gets_its_own_back(machine_of, wheel):
+    (hopper,) = machine_of("sm_90").cards
+    with portable_loops():
+        gpu = discovery.plugins["kitchen-quant"].gpu(hopper)
+        with portable_loops():
+            pass
+        assert not gpu.hopper
+    assert gpu.hopper
 
 
 def test_small_inputs_rotate_and_exclude_the_host(card):

@@ -75,11 +75,11 @@ def test_a_failed_launch_raises_and_leaves_nothing_behind(simulate):
         quantize_on(machine, 1)
 
 
-def test_another_targets_code_is_refused_by_the_runtime(simulate, monkeypatch, tmp_path):
+def test_another_targets_code_is_refused_by_the_runtime(simulate, monkeypatch):
     plugin = discovery.plugins["kitchen-quant"]
-    (tmp_path / "gfx1100").symlink_to(plugin.code_folder / "gfx1201")
-    assert plugin.index
-    monkeypatch.setitem(vars(plugin), "code_folder", tmp_path)
+    monkeypatch.setitem(
+        vars(plugin), "read_image", lambda _, image, read=plugin.read_image: read("gfx1201", image)
+    )
     with simulate("gfx1100") as machine, pytest.raises(RuntimeError, match="loading code object"):
         quantize_on(machine, 0)
 

@@ -71,7 +71,11 @@ def test_either_wheel_speeds_up_its_half_of_a_linear(machine, wheel):
     [
         ("gfx1103", 32, r"not for gfx1103 \(fix: .*KITCHEN_ARCHS=gfx1030,gfx1100,gfx1201,sm_90,gfx1103 "),
         ("gfx1209", 32, "Kitchen has no kernels for gfx1209$"),
-        ("gfx1030", 32, r"no dequantize_per_tensor_fp8 kernel for gfx10.3 \(gfx1030\)"),
+        (
+            "gfx1030",
+            32,
+            r"fp8 kernel for gfx10.3 \(gfx1030\), which does not multiply f16",
+        ),
         ("gfx1201", 64, "built for waves of 32 lanes, and Fake runs 64"),
     ],
 )

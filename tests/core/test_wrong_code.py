@@ -1,8 +1,6 @@
 """With a code object that is wrong, the first-use check falls back and `kitchen selftest` fails."""
 
 import dataclasses
-import gzip
-import shutil
 import struct
 
 import pytest
@@ -15,30 +13,27 @@ from kitchen_core._machine import discovery, platform
 from measures import same_bits
 
 
-def miscompiled(packed):
+def miscompiled(code):
     """It loads and runs, but its largest INT8 code is 100."""
-    code = gzip.decompress(packed)
     for right, wrong in [(127, 100), (1 / 127, 1 / 100)]:
         code = code.replace(struct.pack("f", right), struct.pack("f", wrong))
-    return gzip.compress(code)
+    return code
 
 
 @pytest.fixture
 def damage(kernel_backend, monkeypatch, tmp_path):
-    """Leaves kitchen-quant alone installed, unchecked, with each code object passed through a function."""
+    """Leaves kitchen-quant alone installed, unchecked, with its code passed through a function, or gone."""
     monkeypatch.delenv("KITCHEN_FIRST_USE_CHECK")
     monkeypatch.delenv("KITCHEN_STRICT", raising=False)
 
     def damage(change):
         device = platform.current.devices()[0]
         sound = discovery.plugins["kitchen-quant"]
-        target = sound.code_target(device)
-        shutil.copytree(sound.code_folder / target, tmp_path / target)
-        for image in (tmp_path / target).glob("*.gz"):
-            image.write_bytes(change(image.read_bytes()))
         kernel = discovery.kernels["quantize_int8_rowwise"][1]
         plugin = dataclasses.replace(sound, kernels=[kernel])
         vars(plugin).update(code_folder=tmp_path, index=sound.index)
+        if change:
+            vars(plugin)["read_image"] = lambda *which: change(sound.read_image(*which))
         plugin.gpu(device).untrusted.add(kernel.family)  # As on AMD.
         monkeypatch.setattr(discovery, "plugins", {"kitchen-quant": plugin})
         monkeypatch.setattr(discovery, "kernels", {kernel.op: (plugin, kernel)})
@@ -61,10 +56,10 @@ def expected(x):
     ("change", "symptom"),
     [
         (miscompiled, "is off by"),
-        (lambda _: gzip.compress(bytes(4096)), "loading code object"),
-        (lambda packed: packed[:100], "raised error"),
+        (lambda _: bytes(4096), "loading code object"),
+        (None, "kitchen-quant is damaged"),
     ],
-    ids=["miscompiled", "not-code", "truncated"],
+    ids=["miscompiled", "not-code", "missing"],
 )
 def test_wrong_code_is_caught(kernel_backend, damage, change, symptom, capsys):
     damage(change)
@@ -80,7 +75,7 @@ def test_wrong_code_is_caught(kernel_backend, damage, change, symptom, capsys):
 
 
 def test_right_code_passes(kernel_backend, damage, recwarn):
-    damage(lambda packed: packed)
+    damage(lambda code: code)
     x = torch.randn(2, 64)
     codes, backend = quantize(kernel_backend.place(x))
     assert backend != "eager"

@@ -36,7 +36,7 @@ def test_a_non_finite_value_spoils_its_row_alone(bad, convrot, backend):
     assert same_bits(out[[0, 1, 3, 4]], clean[[0, 1, 3, 4]])
 
 
-@pytest.mark.matrix
+@pytest.mark.needs("f16", "bf16")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_nan_spoils_its_row_alone_in_16_bits(dtype, backend):
     x = torch.randn(5, 40).to(dtype)
@@ -46,7 +46,7 @@ def test_a_nan_spoils_its_row_alone_in_16_bits(dtype, backend):
     assert out[:4].isfinite().all()
 
 
-@pytest.mark.matrix
+@pytest.mark.needs("f16", "bf16")
 def test_every_fp8_code_has_its_value(backend):
     """Subnormals and NaN too, on either side and at every byte of a word."""
     values = torch.arange(256, dtype=torch.uint8)
@@ -61,14 +61,14 @@ def test_every_fp8_code_has_its_value(backend):
         torch.testing.assert_close(out.flatten(), values.view(E4M3).float(), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.matrix
+@pytest.mark.needs("f16", "bf16")
 def test_zero_fp8_operands_give_the_bias(backend):
     zeros, bias = torch.zeros(8, 32).to(E4M3), torch.randn(8)
     out = backend.run(ck.scaled_mm_fp8, zeros, zeros.T, torch.zeros(()), ONE, bias, torch.float32)
     assert torch.equal(out, bias.expand(8, 8))
 
 
-@pytest.mark.matrix
+@pytest.mark.needs("f16", "bf16")
 def test_scaled_mm_v2_defaults_to_saturated_fp8(backend):
     a = torch.tensor([[448.0] * 16, [-448.0] * 16, [0.125] * 16]).to(E4M3)
     out = backend.run(ck.scaled_mm_v2, a, torch.ones(16, 1).to(E4M3), ONE, ONE)
@@ -76,7 +76,7 @@ def test_scaled_mm_v2_defaults_to_saturated_fp8(backend):
     assert out.float().flatten().tolist() == [448, -448, 2]
 
 
-@pytest.mark.matrix
+@pytest.mark.needs("f16", "bf16")
 def test_scaled_mm_v2_takes_torchs_recipes(backend):
     if not hasattr(torch.nn.functional, "ScalingType"):
         pytest.skip("this torch has no ScalingType")
@@ -90,7 +90,7 @@ def test_scaled_mm_v2_takes_torchs_recipes(backend):
             ck.scaled_mm_v2(*args, recipe)
 
 
-@pytest.mark.matrix
+@pytest.mark.needs("f16", "bf16")
 def test_16_bit_sums_stay_in_fp32(backend):
     x = torch.ones(1, 8192, dtype=torch.float16)
     x[0, :4096] = 64
@@ -112,7 +112,9 @@ def test_a_zero_row_gives_the_bias(backend):
 
 
 @pytest.mark.parametrize(("m", "k", "n"), [(0, 32, 8), (3, 32, 0), (3, 0, 8)])
-@pytest.mark.parametrize("op", ["int8_linear", pytest.param("fp16_linear", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize(
+    "op", ["int8_linear", pytest.param("fp16_linear", marks=pytest.mark.needs("f16", "bf16"))]
+)
 def test_empty_linears(op, m, k, n, backend):
     x, bias = torch.randn(m, k).bfloat16(), torch.randn(n).bfloat16()
     weights = (codes(n, k), ONE) if op == "int8_linear" else (torch.randn(n, k).bfloat16(),)
@@ -166,7 +168,7 @@ def test_mm_int8_is_exact_for_any_layout(backend, m, k, n, left, right):
     assert torch.equal(backend.run(ck.mm_int8, a, b).long(), a.long() @ b.long())
 
 
-@pytest.mark.matrix
+@pytest.mark.needs("f16", "bf16")
 @given(m=sizes, k=sizes, n=sizes, view=views, half=st.booleans(), bias_dtype=floats, scale_dtype=floats)
 def test_fp16_linear_rounds_once_for_any_layout(backend, m, k, n, view, half, bias_dtype, scale_dtype):
     dtype = torch.float16 if half else torch.bfloat16

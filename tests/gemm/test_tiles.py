@@ -5,7 +5,8 @@ import torch
 
 import kitchen_core as ck
 from cases.gemm import assert_fp8_product, assert_rounded_once, codes, tile
-from kitchen_core._machine.plugin import ISAS
+from families import FAMILIES
+from kitchen_core._machine.plugin import portable_loops
 from measures import same_bits
 
 _gemm = pytest.importorskip("kitchen_gemm._gemm")
@@ -15,7 +16,10 @@ PORTABLE = range(launchers.PORTABLE_TILES)
 HOPPER = range(launchers.PORTABLE_TILES, launchers.TILES)
 SHAPES = {"ragged": (261, 80, 139), "skinny": (1, 272, 160), "deep": (18, 1552, 24)}
 MODEL_SHAPES = [(38339, 5376, 21504), (38339, 14336, 5376), (12544, 3072, 9216), (12544, 8192, 3072)]
-KINDS = ["int8", *(pytest.param(kind, marks=pytest.mark.matrix) for kind in ("fp8", "float16", "bfloat16"))]
+KINDS = [
+    pytest.param(kind, marks=pytest.mark.needs(element))
+    for kind, element in {"int8": "i8", "fp8": "f16", "float16": "f16", "bfloat16": "bf16"}.items()
+]
 
 
 def problem(kind, m, k, n):
@@ -93,9 +97,47 @@ def test_hopper_tiles(kind, shape, gpu, monkeypatch):
     verify(run_tiles(gpu, monkeypatch, tiles, function, *args))
 
 
-def plan(isa, multiprocessors, m, k, n, operands=0, hopper=False):
+def test_portable_loops_reach_a_replayed_call_on_hopper(gpu):
+    if torch.version.hip or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    args = gpu.place((torch.randn(4096, 1024).bfloat16(), codes(4096, 1024), torch.rand(4096)))
+
+    def run():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            result = ck.int8_linear(*args)
+            torch.cuda.synchronize()
+        return result, {
+            "hopper" in event.name for event in profile.events() if event.name.startswith("gemm_")
+        }
+
+    expected, own_loop = run()
+    assert own_loop == {True}
+    with portable_loops():
+        result, own_loop = run()
+    assert own_loop == {False}
+    assert same_bits(result, expected)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "left", "right"),
+    [
+        (torch.bfloat16, 2.0**100, 2.0**-90),
+        (torch.bfloat16, 2.0**20, 2.0**20),
+        (torch.float16, 2.0**-20, 2.0**12),
+    ],
+    ids=["bf16-beyond-fp16-both-ways", "bf16-large-sums", "fp16-subnormal"],
+)
+def test_operands_keep_their_whole_range(dtype, left, right, kernel_backend):
+    """RDNA2 has no bf16 product, and going through fp16 would lose these."""
+    a, b = (torch.randint(-7, 8, (9, 48)).mul(scale).to(dtype) for scale in (left, right))
+    for x, weight in [(a, b), (b, a)]:
+        result = kernel_backend.run(ck.fp16_linear, x, weight)
+        assert same_bits(result, (x.double() @ weight.double().T).to(dtype))
+
+
+def plan(isa, multiprocessors, m, k, n, element="i8", hopper=False):
     """(tile, its rows, its columns, the rows of one launch)"""
-    return launchers.plan(ISAS.index(isa), multiprocessors, hopper, operands, m, n, k)
+    return launchers.plan(FAMILIES[isa], multiprocessors, hopper, element, m, n, k)
 
 
 @pytest.mark.parametrize("isa", ["gfx10.3", "gfx11", "gfx12"])
@@ -127,11 +169,18 @@ def test_selector_on_hopper():
 
 
 @pytest.mark.parametrize(
-    ("isa", "wgps", "peak"), [("gfx11", 20, 59e12), ("gfx11", 6, 17e12), ("gfx10.3", 1, 2e12)]
+    ("isa", "wgps", "element", "peak"),
+    [
+        ("gfx11", 20, "i8", 59e12),
+        ("gfx11", 6, "i8", 17e12),
+        ("gfx10.3", 1, "i8", 2e12),
+        ("gfx10.3", 1, "f16", 1e12),
+        ("gfx10.3", 1, "bf16", 0.5e12),
+    ],
 )
-def test_no_launch_nears_the_watchdog(isa, wgps, peak):
+def test_no_launch_nears_the_watchdog(isa, wgps, element, peak):
     m, k, n = 102816, 5376, 28672
-    _, rows, _, share = plan(isa, wgps, m, k, n)
+    _, rows, _, share = plan(isa, wgps, m, k * (1 if element == "i8" else 2), n, element)
     assert share % rows == 0
     assert 2 * share * k * n / (peak / 4) < 1.0
 

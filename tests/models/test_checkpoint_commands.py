@@ -219,8 +219,6 @@ def test_inspect_says_what_would_run(source, backend, capsys):
     assert re.search(r"attn\.q +24x512 +int8-convrot-256 +12\.5 kB", printed)
     runs = "Kitchen's .* kernels" if backend.is_kernel else "the slower references|Kitchen's cuda"
     assert re.search(rf"int8-convrot-256 +1 +12\.5 kB +({runs})", printed)
-    if backend.name.startswith("gfx10"):
-        runs = "partly the slower references: kitchen-gemm has no scaled_mm_fp8 kernel"
     assert re.search(rf"fp8-e4m3 +2 +13\.7 kB +({runs})", printed)
 
 

@@ -272,9 +272,7 @@ def test_call_reaches_our_kernel(simulated, load_node, name, mode):
         run = make()
         expected = run()
         load_node()
-        # RDNA2 has no matrix instructions, so there the peer keeps these.
-        declined = name in MATRIX_CALLS and simulated.name.startswith("gfx10")
-        with reaching(simulated.machine, *([] if declined else ops)):
+        with reaching(simulated.machine, *ops):
             actual = run()
     for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
@@ -348,7 +346,6 @@ def test_results_have_the_strides_that_the_peer_promises_the_compiler(simulated,
             assert torch.equal(result.float(), expected.float())
 
 
-@pytest.mark.matrix
 @torch.no_grad()
 def test_wrapped_functions_compile_whole(simulated, load_node):
     def block(x):
@@ -490,7 +487,7 @@ def test_gates_open_where_we_have_the_kernel_and_close_again(simulated, comfy, l
         assert ("comfy_kitchen_int8" in comfy.attention.REGISTERED_ATTENTION_FUNCTIONS) == attention
 
     load_node()
-    assert_open(not simulated.name.startswith("gfx10"), True)
+    assert_open(True, True)
     comfyui.uninstall()
     assert_open(False, False)
 

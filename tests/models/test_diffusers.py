@@ -11,6 +11,7 @@ import kitchen_core as ck
 import kitchen_models as km
 from backends import poisoned_allocations
 from kitchen_core._engine.calling import recording
+from kitchen_core._machine import discovery
 from measures import nrmse, same_bits
 from models.tiny import (
     INT8_ALWAYS,
@@ -43,7 +44,6 @@ def test_wan_matches_its_float_version(backend, attention):
     assert any("rope" in name for name in counts)
 
 
-@pytest.mark.matrix
 def test_wan_vae_matches_its_float_version(backend):
     vae, video, latents = wan_vae(), torch.rand(1, 3, 5, 8, 8) * 2 - 1, torch.randn(1, 4, 3, 2, 2)
     with torch.no_grad():
@@ -58,9 +58,9 @@ def test_wan_vae_matches_its_float_version(backend):
     assert set(op_counts(calls)) == {"fp16_conv3d", "rms_norm_silu_pad3d", "rms_norm_silu_pad3d_out"}
 
 
-def test_rdna2_keeps_pytorch_for_convolutions_and_fp8_products(simulated, monkeypatch):
-    if not simulated.name.startswith("gfx10"):
-        pytest.skip("it has these kernels")
+def test_pytorch_is_kept_for_convolutions_and_fp8_products_that_have_no_kernel(simulated, monkeypatch):
+    for op in ("fp16_conv3d", "scaled_mm_fp8"):
+        del discovery.kernels[op]
     monkeypatch.delenv("KITCHEN_STRICT", raising=False)
     vae, layer, latents, x = wan_vae(), torch.nn.Linear(16, 8), torch.randn(1, 4, 2, 2, 2), torch.randn(3, 16)
     with torch.no_grad(), recording() as calls:

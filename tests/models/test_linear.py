@@ -54,8 +54,6 @@ def weight_in(kind, weight):
     }.items(),
 )  # fmt: skip
 def test_every_format_adds_only_the_rounding_of_its_input(backend, kind, error):
-    if backend.name.startswith("gfx10") and kind.startswith("e"):
-        pytest.skip("RDNA2 has no FP8 product")
     weight, bias = weight_in(kind, torch.randn(64, 64) * torch.rand(64, 1)), torch.randn(64)
     # Without its scale, this input would saturate.
     x = torch.randn(2, 5, 64) * (500 if kind == "e4m3-input-scale" else 1)

@@ -1,12 +1,16 @@
-"""The choice of targets, the cache of code objects, and the check of registers and scratch."""
+"""The choice of targets, the cache and archives of code objects, and the check of registers and scratch."""
 
 import importlib
 import json
+import lzma
+import random
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from kitchen_core._machine import code_archive
 
 ROOT = Path(__file__).parents[2]
 SCRIPTS = ROOT / "shared" / "cmake"
@@ -57,10 +61,28 @@ def test_gpus_are_found_without_torch(targets, tmp_path, monkeypatch):
 
 
 def test_the_generic_targets_cover_all_17(targets, tmp_path):
-    targets.write_index(tmp_path / "index.json", GENERIC)
+    targets.write_index(tmp_path / "index.json", dict.fromkeys(GENERIC, ()))
     built = json.loads((tmp_path / "index.json").read_text())["built"]
     assert len(targets.RDNA) == 17
     assert [target for entry in built.values() for target in entry["runs_on"]] == targets.RDNA
+
+
+def test_a_file_is_built_for_the_families_that_multiply_what_it_needs(targets, tmp_path):
+    archives = importlib.import_module("plan_build").archives
+    plain, fp8, own, misspelt = (tmp_path / f"{name}.hip" for name in ("plain", "fp8", "own", "misspelt"))
+    for path, text in {plain: "", fp8: "// FP8.\n// Needs: f16 e4m3\n", misspelt: "// Needs: fp16"}.items():
+        path.write_text(text)
+    assert list(archives(["gfx1201", "gfx1100", "gfx1200", "sm_89", "sm_90a"], [plain, fp8], [own])) == [
+        (plain, "gfx11", ["gfx1100"]),
+        (plain, "gfx12", ["gfx1200", "gfx1201"]),
+        (plain, "nvidia", ["sm_89", "sm_90a"]),
+        (fp8, "gfx12", ["gfx1200", "gfx1201"]),
+        (own, "nvidia", ["sm_90a"]),
+    ]
+    with pytest.raises(SystemExit, match="needs fp16; the element types are i8, u8, f16"):
+        list(archives(["gfx1201"], [misspelt]))
+    with pytest.raises(SystemExit, match=r"2 files are named plain\.hip"):
+        list(archives(["gfx1201"], [plain], [tmp_path / "hopper" / "plain.hip"]))
 
 
 _KERNEL = """
@@ -90,7 +112,7 @@ def compile_in(tmp_path, monkeypatch):
         arguments = [
             target,
             folder / "pick.hip",
-            folder / target / "pick.gz",
+            folder / target / "pick.co",
             ROOT / "shared" / "hip_include",
         ]
         subprocess.run([sys.executable, "-B", SCRIPTS / "compile_kernel.py", *arguments], check=True)
@@ -102,10 +124,78 @@ def compile_in(tmp_path, monkeypatch):
 def test_the_cache_serves_only_the_same_sources_and_target(compile_in):
     folders = [compile_in("a", 2), compile_in("b", 2), compile_in("c", 3), compile_in("d", 2, "gfx1101")]
     assert [(folder / "pick.s").exists() for folder in folders] == [True, False, True, True]
-    first, cached, *others = ((folder / "pick.gz").read_bytes() for folder in folders)
+    first, cached, *others = ((folder / "pick.co").read_bytes() for folder in folders)
     assert cached == first
     assert first not in others
     assert "size.h" in (folders[1] / "pick.d").read_text()
+
+
+def test_the_cache_serves_every_host(targets, tmp_path):
+    cache_key = importlib.import_module("compile_kernel").cache_key
+    unix, windows = tmp_path / "unix.hip", tmp_path / "windows.hip"
+    unix.write_bytes(b"int a;\nint b;\n")
+    windows.write_bytes(b"int a;\r\nint b;\r\n")
+    version = "clang version {}\nTarget: {}\nThread model: {}\nInstalledDir: {}\n".format
+    key = cache_key("gfx1201", [unix], version("22.1.8", "x86_64-linux-musl", "posix", "/python3.11"))
+    host = ("x86_64-windows-gnu", "win32", "C:/Python313")
+    assert cache_key("gfx1201", [windows], version("22.1.8", *host)) == key
+    assert cache_key("gfx1201", [windows], version("22.1.9", *host)) != key
+
+
+@pytest.mark.parametrize(
+    ("header", "lacks"), [("platform.h", "platform header"), ("mma/policy.h", "matrix policy")]
+)
+def test_an_unknown_family_does_not_compile(targets, header, lacks, tmp_path, monkeypatch, capfd):
+    pytest.importorskip("ziglang")
+    monkeypatch.delenv("KITCHEN_BUILD_CACHE", raising=False)
+    monkeypatch.setitem(targets.FAMILIES, "gfx13", targets.FAMILIES["gfx12"])
+    monkeypatch.setitem(targets.ISA, "gfx1201", "gfx13")
+    source = tmp_path / "new.hip"
+    source.write_text(f'#include "kitchen/{header}"\n')
+    with pytest.raises(SystemExit):
+        importlib.import_module("compile_kernel").main(
+            "gfx1201", source, tmp_path / "new.co", ROOT / "shared" / "hip_include"
+        )
+    assert f"This GPU family has no {lacks}" in capfd.readouterr().err
+
+
+@pytest.fixture
+def archive(targets, tmp_path):
+    """Two targets' code, nearly alike and otherwise incompressible."""
+    shared = random.Random(0).randbytes(20000)
+    code = {"gfx1200": shared + b"0", "gfx1201": b"1" + shared}
+    importlib.import_module("pack_code").pack(tmp_path / "pick.tar.xz", code)
+    return tmp_path / "pick.tar.xz", code
+
+
+def test_an_archive_holds_each_target_for_the_size_of_one(archive):
+    path, code = archive
+    assert {target: code_archive.read(path, target) for target in code} == code
+    assert path.stat().st_size < 1.1 * len(code["gfx1200"])
+    with pytest.raises(ValueError, match="it has no code for gfx1100"):
+        code_archive.read(path, "gfx1100")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda _: b"", "cut short"),
+        (lambda packed: packed[:-1], "cut short"),
+        (lambda packed: packed[:9000] + bytes([packed[9000] ^ 1]) + packed[9001:], "Corrupt"),
+        (lambda _: b"\x7fELF" * 100, "format"),
+        (lambda _: lzma.compress(b"no tar" * 100), "header"),
+        (lambda _: lzma.compress(bytes(2**21), preset=0), "too large"),
+        (lambda _: bytes(2**21), "too large"),
+    ],
+    ids=["empty", "short", "one-bit", "not-xz", "not-tar", "unpacks-large", "large"],
+)
+def test_a_damaged_archive_gives_no_code(archive, damage, message, monkeypatch):
+    path, _ = archive
+    path.write_bytes(damage(path.read_bytes()))
+    if message == "too large":
+        monkeypatch.setattr(code_archive, "_MOST_BYTES", 2**20)
+    with pytest.raises(ValueError, match=message):
+        code_archive.read(path, "gfx1200")
 
 
 def test_scratch_and_broken_budgets_are_caught(compile_in, monkeypatch):

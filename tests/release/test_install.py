@@ -1,5 +1,6 @@
 """What a user installs, in empty environments outside the checkout."""
 
+import dataclasses
 import json
 import os
 import shlex
@@ -12,14 +13,14 @@ from pathlib import Path
 
 import pytest
 
+from families import RDNA
 from kitchen_core._machine import discovery
 
 ROOT = Path(__file__).parents[2]
 DIST = Path(os.environ.get("KITCHEN_TEST_DIST", ""))
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
 KERNEL_PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/CMakeLists.txt"))
-_FAMILIES = json.loads((ROOT / "shared" / "cmake" / "targets.json").read_text())
-RDNA = [target for isa, family in _FAMILIES.items() if isa != "nvidia" for target in family["targets"]]
+
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("KITCHEN_TEST_DIST"), reason="KITCHEN_TEST_DIST is unset: `nox -s install` sets it"
@@ -110,14 +111,17 @@ def test_size_and_licence(package):
 
 
 @pytest.mark.parametrize("package", KERNEL_PACKAGES)
-def test_the_shipped_code_is_the_code_that_is_tested(package):
-    tested = discovery.plugins[package].code_folder
+def test_the_shipped_code_is_the_code_that_is_tested(package, tmp_path):
+    tested = discovery.plugins[package]
     with zipfile.ZipFile(release(package, ".whl")) as wheel:
-        shipped = {
-            name.partition("/code/")[2]: wheel.read(name) for name in wheel.namelist() if name.endswith(".gz")
-        }
-    assert {name.partition("/")[0] for name in shipped} >= {"gfx1100", "gfx1201"}
-    assert [name for name, code in shipped.items() if (tested / name).read_bytes() != code] == []
+        wheel.extractall(tmp_path)
+    shipped = dataclasses.replace(tested)
+    vars(shipped)["code_folder"] = tmp_path / tested.package / "code"
+    assert list(shipped.index["built"]) == RDNA
+    for target in RDNA:
+        assert shipped.images(target) == tested.images(target)
+        for image in shipped.images(target):
+            assert shipped.read_image(target, image) == tested.read_image(target, image), (target, image)
 
 
 def test_install_from_a_git_url(env):

@@ -33,7 +33,8 @@ def main() -> int:
     sys.path[0] = str(Path(__file__).resolve().parents[1])
     import torch
 
-    from simulator import count, tables, workloads
+    from simulator import count, workloads
+    from simulator.timing import tables
 
     table = dict(workloads.table())
     names = [name for name in table if any(fnmatch.fnmatch(name, f"{start}*") for start in options.patterns)]

@@ -29,7 +29,7 @@ class Instruction(NamedTuple):
 
 @dataclass(frozen=True)
 class Counts:
-    """Instructions by kind, each counted once for a wave. On gfx10.3 dot products count as `matrix`."""
+    """Instructions by kind, each counted once for a wave. On gfx10.3 a fragment's products are `matrix`."""
 
     matrix: float = 0
     vector: float = 0

@@ -1,31 +1,28 @@
 """A machine with simulated RDNA devices, on which CPU tensors count as GPU tensors."""
 
 import ctypes
-import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+from families import GENERIC
 from kitchen_core._machine import discovery, platform
 from kitchen_core._machine.platform import Device
 from kitchen_core._machine.plugin import UnavailableError
 from simulator import native
 from simulator.launches import Launch
 
-_FAMILIES = json.loads((Path(__file__).parents[2] / "shared/cmake/targets.json").read_text())
-_COVERED = {family["generic"]: family["targets"] for family in _FAMILIES.values() if "generic" in family}
 # WGPs of the RX 6800 XT, RX 7900 XTX, Radeon 8060S, RX 9060 XT and RX 9070 XT.
 _MULTIPROCESSORS = {"gfx1030": 36, "gfx1100": 48, "gfx1151": 20, "gfx1200": 16, "gfx1201": 32}
 
 
 def _card_for(target: str) -> str:
     """A generic target is played by a card that no wheel has exact code for, or else by its own name."""
-    if target not in _COVERED:
+    if target not in GENERIC:
         return target
     built: set[str] = set()
     for plugin in discovery.plugins.values():
@@ -33,7 +30,7 @@ def _card_for(target: str) -> str:
             built.update(plugin.index["built"])
         except UnavailableError:
             continue
-    return next((card for card in _COVERED[target] if card not in built), target)
+    return next((card for card in GENERIC[target] if card not in built), target)
 
 
 class Machine(platform.Platform):

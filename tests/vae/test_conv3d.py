@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 import kitchen_core as ck
 from cases.vae_conv import CAUSAL, formula, make, verify, volume
-from kitchen_core._machine.plugin import ISAS
+from families import FAMILIES
 from kitchen_vae import _conv, _launchers
 from measures import nrmse, same_bits
 
-pytestmark = pytest.mark.matrix
+pytestmark = pytest.mark.needs("f16", "bf16")
 
 PORTABLE = range(_launchers.PORTABLE_TILES)
 HOPPER = range(_launchers.PORTABLE_TILES, _launchers.TILES)
@@ -258,7 +258,7 @@ def test_agrees_with_the_peer():
 
 def plan(isa, multiprocessors, channels, filters, extents, hopper=False):
     shapes = (filters, channels, 3, 3, 3), (1, filters, *extents)
-    return _launchers.plan_conv(ISAS.index(isa), multiprocessors, hopper, *shapes, (1, 1, 1))
+    return _launchers.plan_conv(FAMILIES[isa], multiprocessors, hopper, *shapes, (1, 1, 1))
 
 
 @pytest.mark.parametrize("isa", ["gfx11", "gfx12"])

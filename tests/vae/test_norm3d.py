@@ -146,12 +146,6 @@ def test_x_is_read_once_and_once_more_for_frame_statistics(function, passes, sim
     assert not any(count.misaligned for count in counts)
 
 
-def test_rdna2_has_the_norms_but_no_convolution(simulated):
-    x = volume(1, 8, 1, 2, 2)
-    assert ck.explain(GROUP, x).backend == "hip"
-    assert ck.explain(ck.fp16_conv3d, x, volume(8, 8, 1, 1, 1)).fallback == (simulated.name < "gfx11")
-
-
 def test_a_very_wide_rms_norm_falls_back_with_a_reason(kernel_backend, monkeypatch):
     monkeypatch.delenv("KITCHEN_STRICT", raising=False)
     x = volume(1, 2056, 1, 1, 2)

@@ -7,8 +7,8 @@ PYBIND11_MODULE(_launchers, module) {
   kitchen::bind_launcher(module, "prepare", kitchen::attention::prepare);
   kitchen::bind_launcher(module, "attend_densely", kitchen::attention::attend_densely);
   kitchen::bind_launcher(module, "attend_sparsely", kitchen::attention::attend_sparsely);
-  module.def("blocks_per_launch", [](kitchen::Isa isa, int multiprocessors, int dim, int tiles) {
-    return kitchen::attention::items_per_launch({isa, multiprocessors}, dim, tiles);
+  module.def("blocks_per_launch", [](kitchen::Family family, int multiprocessors, int dim, int tiles) {
+    return kitchen::attention::items_per_launch({family, multiprocessors}, dim, tiles);
   });
   kitchen::bind_launcher(module, "rope", kitchen::rope::launch);
 }

@@ -1,7 +1,6 @@
 // What the GEMM kernels take, and the tiles that they are compiled for.
 #pragma once
 
-#include "kitchen/hopper/tensor_map.h"
 #include "kitchen/tile/matrix.h"
 #include "kitchen/tile/shape.h"
 
@@ -39,24 +38,5 @@ constexpr TileShape kGemmTiles[] = {
 };
 
 constexpr int kGemvThreads = 128, kGemvColumns = 2 * kGemvThreads / kWaveSize;
-
-// A cluster is two blocks, one above the other, which share their right operand.
-struct HopperTile {
-  static constexpr int kRows = 128, kDepthBytes = 128, kCluster = 2, kThreads = 384;
-  int columns, stages;
-
-  KITCHEN_SHARED_CODE int stage_bytes() const { return (kRows + columns) * kDepthBytes; }
-  // The stages, then the epilogue's terms and the barriers.
-  KITCHEN_SHARED_CODE int shared_bytes() const { return stages * stage_bytes() + 13 * 1024; }
-};
-
-constexpr HopperTile kHopperTiles[] = {{256, 4}, {128, 6}};
-
-struct HopperGemmArgs {
-  hopper::TensorMap left, right;
-  GemmOutput output;
-  int steps;
-  int clusters;
-};
 
 }  // namespace kitchen

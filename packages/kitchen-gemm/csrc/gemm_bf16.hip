@@ -1,4 +1,5 @@
 // GEMM on bf16 operands.
+// Needs: bf16
 #include "gemm_kernel.h"
 
 KITCHEN_GEMM_KERNELS(gemm_bf16, kitchen::Element::bf16, kitchen::Verbatim)

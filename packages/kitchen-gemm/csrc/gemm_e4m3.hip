@@ -1,5 +1,6 @@
 // GEMM on FP8 (e4m3fn) operands. Without an FP8 instruction, each tile is widened to fp16 once, on its way
 // into shared memory. Widening is exact.
+// Needs: f16
 #include "gemm_kernel.h"
 
 namespace kitchen {
@@ -33,7 +34,7 @@ struct Fp8Path<false> : WidenE4m3 {
   static constexpr Element kElement = Element::f16;
 };
 
-using Fp8 = Fp8Path<Mma::has(Element::e4m3)>;
+using Fp8 = Fp8Path<multiplies(Element::e4m3)>;
 
 }  // namespace kitchen
 

@@ -1,6 +1,6 @@
 // FP8 conversion: out = fp8(x / scale), out = x * scale, and stochastic rounding.
 #include "flat.h"
-#include "kitchen/fp8.h"
+#include "kitchen/formats/fp8.h"
 
 namespace kitchen {
 

@@ -1,4 +1,5 @@
 // 3-D convolution as an implicit product on the tile core. A block owns one tile.
+// Needs: f16 bf16
 #include "conv_epilogue.h"
 #include "conv_gather.h"
 #include "kitchen/tile/matrix_source.h"

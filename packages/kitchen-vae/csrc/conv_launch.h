@@ -94,7 +94,8 @@ inline void launch_hopper(const Queue& queue, const ConvProblem& problem, Dtype 
 inline void convolve(const Queue& queue, Strided x, Axes x_shape, Dtype dtype, Address weight,
                      Axes weight_shape, Typed bias, Strided residual, Strided out, Axes out_shape,
                      std::array<int, 3> strides, std::array<int, 6> padding, int tile) {
-  const ConvProblem problem = {weight_shape, out_shape, strides};
+  const ConvProblem problem = {weight_shape, out_shape, strides,
+                               dtype == Dtype::f16 ? Element::f16 : Element::bf16};
   const ProductSize size = problem.size();
   ConvArgs args = {
       .x = volume_of(x, dtype),
@@ -124,9 +125,9 @@ inline void convolve(const Queue& queue, Strided x, Axes x_shape, Dtype dtype, A
 }
 
 // (tile, the output pixels of one launch), as convolve() would choose.
-inline std::tuple<int, i64> plan_conv(Isa isa, int multiprocessors, bool hopper, Axes weight_shape,
+inline std::tuple<int, i64> plan_conv(Family family, int multiprocessors, bool hopper, Axes weight_shape,
                                       Axes out_shape, std::array<int, 3> strides) {
-  const Hardware hardware = {isa, multiprocessors, hopper};
+  const Hardware hardware = {family, multiprocessors, hopper};
   const ConvProblem problem = {weight_shape, out_shape, strides};
   const int tile = choose_conv_tile(problem, hardware);
   const ProductSize size = problem.size();

@@ -16,12 +16,13 @@ constexpr int kTileCount = kPortableTileCount + std::size(kPatchTiles);
 struct ConvProblem {
   std::array<i64, 5> weight, out;  // their shapes; the weight's channels are a multiple of 8
   std::array<int, 3> strides;
+  Element element = Element::f16;
 
   i64 filters() const { return weight[0]; }
   i64 channel_bytes() const { return 2 * weight[1]; }
   i64 taps() const { return weight[2] * weight[3] * weight[4]; }
   ProductSize size() const {
-    return {out[0] * out[2] * out[3] * out[4], filters(), taps() * channel_bytes(), 2};
+    return {out[0] * out[2] * out[3] * out[4], filters(), taps() * channel_bytes(), element};
   }
 
   // TMA is slow on pixels of 16 bytes. The two pipelines add in different orders. The picture's size has no

@@ -1,6 +1,6 @@
 // The vocabulary of device code. With mma/policy.h, this is the only place that asks which vendor it is.
 //
-// The build defines one of KITCHEN_GFX10_3, KITCHEN_GFX11, KITCHEN_GFX12 and KITCHEN_NVIDIA. Blocks are
+// The build defines a macro for the target's family in targets.json, such as KITCHEN_GFX10_3. Blocks are
 // one-dimensional, and waves have 32 lanes. Floating-point contraction is off: write fma() to fuse.
 #pragma once
 
@@ -8,8 +8,10 @@
 
 #ifdef KITCHEN_NVIDIA
 #include "kitchen/platform/nvidia.h"
-#else
+#elif defined(KITCHEN_GFX10_3) || defined(KITCHEN_GFX11) || defined(KITCHEN_GFX12)
 #include "kitchen/platform/amd.h"
+#else
+#error "This GPU family has no platform header: add one to kitchen/platform.h"
 #endif
 
 namespace kitchen {

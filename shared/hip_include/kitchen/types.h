@@ -20,10 +20,12 @@ using u64 = unsigned long long;
 
 constexpr int kWaveSize = 32;
 
-// The order of ISAS in kitchen_core._plugin.
-enum class Isa : int { gfx10_3, gfx11, gfx12, nvidia };
+// The element types of a matrix product.
+enum class Element : int { i8, u8, e4m3, f16, bf16 };
 
-// The values of DTYPE_CODES in kitchen_core._plugin.
+KITCHEN_SHARED_CODE int size_of(Element element) { return element >= Element::f16 ? 2 : 1; }
+
+// The values of DTYPE_CODES in kitchen_core._sdk.
 enum class Dtype : int { f32 = 0, f16 = 1, bf16 = 2, e4m3 = 5, e5m2 = 6 };
 
 KITCHEN_SHARED_CODE int size_of(Dtype dtype) {

@@ -3,9 +3,10 @@ import dataclasses
 import pytest
 import torch
 
-from simulator import Report, simulate, tables
+from simulator import Report, simulate
 from simulator.checks.compiler import code_object
 from simulator.module import Module
+from simulator.timing import tables
 from simulator.workloads import Budget
 
 

@@ -1,5 +1,3 @@
-import gzip
-
 import pytest
 
 from kitchen_core._machine import discovery
@@ -16,12 +14,14 @@ def test_an_unknown_instruction_is_found_without_running_it():
 
 @pytest.mark.parametrize("wheel", sorted(discovery.plugins))
 def test_every_instruction_of_every_installed_code_object_is_known(wheel):
-    paths = sorted(discovery.plugins[wheel].code_folder.glob("gfx*/*.gz"))
-    if not paths:
+    plugin = discovery.plugins[wheel]
+    targets = [target for target in plugin.index["built"] if target.startswith("gfx")]
+    if not targets:
         pytest.skip(f"{wheel} was built for no AMD target: set KITCHEN_ARCHS")
-    unknown = {
-        f"{path.parent.name}/{path.stem}": lines[:3]
-        for path in paths
-        if (lines := native.unknown_instructions(gzip.decompress(path.read_bytes())))
+    found = {
+        f"{target}/{image}": native.unknown_instructions(plugin.read_image(target, image))[:3]
+        for target in targets
+        for image in plugin.images(target)
     }
-    assert not unknown
+    assert found
+    assert not {name: lines for name, lines in found.items() if lines}

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kitchen_core
-from kitchen_core._machine import plugin
+from kitchen_core._machine import code_archive
 from simulator import SimulatorError, count, simulate
 from simulator.checks.compiler import FAMILIES, WITH_WMMA, code_object
 from simulator.checks.patching import without
@@ -103,7 +103,7 @@ def test_faults_in_the_shipped_gemms_main_loop(target, removed, message, monkeyp
     a, b = torch.ones(256, 1024, dtype=torch.int8), torch.ones(256, 1024, dtype=torch.int8)
     (report,) = count(target, lambda: kitchen_core.mm_int8(a, b.T), multiprocessors=1)
     lines = [line for line in report.loop.body if re.match(removed, line.text)]
-    read_image = plugin._read_image
-    monkeypatch.setattr(plugin, "_read_image", lambda *where: without(read_image(*where), lines))
+    read = code_archive.read
+    monkeypatch.setattr(code_archive, "read", lambda *where: without(read(*where), lines))
     with pytest.raises(RuntimeError, match=message):
         count(target, lambda: kitchen_core.mm_int8(a, b.T), multiprocessors=1)

@@ -166,6 +166,18 @@ void run_vector(Wave& wave, const Instruction& instruction) {
   store(wave, instruction, result, lanes);
 }
 
+void run_row_product(Wave& wave, const Instruction& instruction) {
+  if (wave.exec() != kAllLanes || wave.flush_f32) return run_vector(wave, instruction);
+  const auto source = [&](int i) { return wave.v[instruction.src[i].index]; };
+  const u32 lower = source(0)[instruction.alu.shuffle->from[0]];
+  const u32 upper = source(0)[instruction.alu.shuffle->from[16]];
+  alignas(64) u32 shared[kLanes];
+  for (int l = 0; l < kLanes; ++l) shared[l] = l < 16 ? lower : upper;
+  Result result;
+  instruction.alu.lanes({{shared, source(1), source(2)}, {kZeros, kZeros, kZeros}, kAllLanes}, result);
+  std::memcpy(wave.v[instruction.dst.index], result.low, sizeof result.low);
+}
+
 void run_pair(Wave& wave, const Instruction& instruction) {
   Result first, second;
   const u32 lanes = compute(wave, instruction, first);

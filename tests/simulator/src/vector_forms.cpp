@@ -232,9 +232,14 @@ bool bind_plain(std::string name, bool uniform, Syntax& syntax, Instruction& ins
   }
   read_op_sel(syntax, instruction);
   read_sdwa(syntax, instruction);
+  const bool shares_a_lane = syntax.has("row_share");
   read_dpp(syntax, instruction);
   mark_plain_sources(instruction);
-  instruction.run = uniform ? run_uniform : run_vector;
+  const Operand* src = instruction.src;
+  const bool row_product = instruction.kind == Kind::matrix && shares_a_lane &&
+                           instruction.alu.shuffle->enabled == kAllLanes && !src[0].neg && !src[0].abs &&
+                           src[1].plain && src[2].plain;
+  instruction.run = uniform ? run_uniform : row_product ? run_row_product : run_vector;
   return true;
 }
 
@@ -251,8 +256,9 @@ bool bind_vector(Syntax& syntax, Instruction& instruction) {
   remove_prefix(name, "dual_");
   for (const auto& [from, to] : kOtherNames) replace(name, from, to);
 
-  // On gfx10.3 the dot products do the work of a matrix unit.
-  const bool matrix = syntax.family == Family::gfx10 && name.starts_with("dot");
+  // On gfx10.3 the dot products do the work of a matrix unit, as do multiply-adds with a row's shared lane.
+  const bool matrix = syntax.family == Family::gfx10 &&
+                      (name.starts_with("dot") || (name.starts_with("fma_f32") && syntax.has("row_share")));
   instruction.kind = scalar_unit ? Kind::scalar : matrix ? Kind::matrix : Kind::vector;
   if (remove_prefix(name, "pk_")) return bind_packed(name, syntax, instruction);
   if (name.starts_with("fma_mix")) return bind_mixed(name, syntax, instruction);

@@ -34,11 +34,10 @@ KITCHEN_DEVICE int lane_first_key() { return key_at(0, Mma::first_column()); }
 
 // A lane's keys have some of the tile's scales: this one, counted from its first.
 KITCHEN_DEVICE constexpr int scale_at(int fragment, int column) { return key_at(fragment, column) / 4 % 4; }
-constexpr int kLaneScales = kIsa == Isa::gfx12 ? 4 : kLaneColumns / 4;
-using LaneScales = Packed<float, kLaneScales>;
+using LaneScales = Packed<float, scale_at(1, kLaneColumns - 1) + 1>;
+constexpr int kLaneScales = sizeof(LaneScales) / sizeof(float);
 
 KITCHEN_DEVICE LaneScales load_lane_scales(const float* of_tile) {
-  static_assert(kLaneScales == scale_at(1, kLaneColumns - 1) + 1);
   const u32 bytes = kLaneScales < kScalesPerTile ? opaque(lane_first_key() & 12) : 0;
   return load<LaneScales>(reinterpret_cast<const u8*>(of_tile) + bytes);
 }

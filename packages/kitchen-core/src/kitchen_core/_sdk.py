@@ -12,7 +12,7 @@ from kitchen_core._engine.warning import warn_once
 from kitchen_core._machine import discovery, platform
 from kitchen_core._machine.device_option import Subparsers, add_device, chosen_device
 from kitchen_core._machine.platform import Device
-from kitchen_core._machine.plugin import MATRIX_ISAS, Gpu, Kernel, Plugin, every_tile
+from kitchen_core._machine.plugin import Gpu, Kernel, Plugin, every_tile
 from kitchen_core._ops.attn.attention_plan import MAX_HEAD_DIM
 from kitchen_core._ops.attn.exact import MAX_EXACT_HEAD_DIM
 from kitchen_core._ops.attn.key_order import BLOCK
@@ -30,7 +30,6 @@ __all__ = [
     "FLOAT8S",
     "FLOATS",
     "INTERFACE",
-    "MATRIX_ISAS",
     "MAX_EXACT_HEAD_DIM",
     "MAX_HEAD_DIM",
     "SCALE_FLOOR",

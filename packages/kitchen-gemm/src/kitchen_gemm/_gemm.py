@@ -5,8 +5,7 @@ from torch import Tensor
 
 from kitchen_core._sdk import DTYPE_CODES, Gpu, round_up
 
-# The values of kitchen::Operands.
-_OPERANDS = {torch.int8: 0, torch.float8_e4m3fn: 1, torch.float16: 2, torch.bfloat16: 3}
+_ELEMENTS = {torch.int8: "i8", torch.float8_e4m3fn: "e4m3", torch.float16: "f16", torch.bfloat16: "bf16"}
 # 256 rows must span less than 4 GiB.
 MAX_ROW_BYTES = (1 << 24) - 256
 
@@ -36,10 +35,6 @@ def _dense_floats(scale: Tensor) -> Tensor:
     return (scale if scale.dtype == torch.float32 else scale.float()).contiguous()
 
 
-def _term(vector: Tensor | None) -> tuple[Tensor | None, int]:
-    return (None, 0) if vector is None else (vector.contiguous(), DTYPE_CODES[vector.dtype])
-
-
 def gemm(
     gpu: Gpu,
     out: Tensor,
@@ -55,24 +50,32 @@ def gemm(
     """out = residual + (left right^T * scales + bias) * residual_scale. `right` is (N, K)."""
     n, k = right.shape
     m = out.numel() // n
-    scale_args: tuple[Tensor | bool | None, ...] = (None, False, None, False)
+    left_rows, left_row_bytes = _aligned_rows(left, m, k)
+    right_rows, right_row_bytes = _aligned_rows(right.contiguous() if right_tiled else right, n, k)
+    row_scale = column_scale = None
     if scales is not None:
-        rows, columns = scales
-        scale_args = (_dense_floats(rows), rows.numel() > 1, _dense_floats(columns), columns.numel() > 1)
+        row_scale, column_scale = _dense_floats(scales[0]), _dense_floats(scales[1])
     gpu.launch(
         "gemm",
-        _OPERANDS[left.dtype],
-        m,
-        n,
-        round_up(k * left.element_size(), 16),
-        *_aligned_rows(left, m, k),
-        *_aligned_rows(right.contiguous() if right_tiled else right, n, k),
-        right_tiled,
-        out,
-        DTYPE_CODES.get(out.dtype, 0),  # int32 moves as fp32 does
-        *scale_args,
-        *_term(bias),
-        None if residual is None else residual.contiguous(),
-        *_term(residual_scale),
-        forced_tile if tile is None else tile,
+        element=_ELEMENTS[left.dtype],
+        rows=m,
+        columns=n,
+        depth_bytes=round_up(k * left.element_size(), 16),
+        left=left_rows,
+        left_row_bytes=left_row_bytes,
+        right=right_rows,
+        right_row_bytes=right_row_bytes,
+        right_tiled=right_tiled,
+        out=out,
+        dtype=DTYPE_CODES.get(out.dtype, 0),  # int32 moves as fp32 does
+        row_scale=row_scale,
+        scale_each_row=row_scale is not None and row_scale.numel() > 1,
+        column_scale=column_scale,
+        scale_each_column=column_scale is not None and column_scale.numel() > 1,
+        bias=None if bias is None else bias.contiguous(),
+        bias_dtype=0 if bias is None else DTYPE_CODES[bias.dtype],
+        residual=None if residual is None else residual.contiguous(),
+        residual_scale=None if residual_scale is None else residual_scale.contiguous(),
+        residual_scale_dtype=0 if residual_scale is None else DTYPE_CODES[residual_scale.dtype],
+        tile=forced_tile if tile is None else tile,
     )

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kitchen_core._ops.gemm.fp16_linear import is_plain_linear
 from kitchen_core._ops.gemm.terms import with_any_terms
-from kitchen_core._sdk import MATRIX_ISAS, Gpu, Kernel, every_tile
+from kitchen_core._sdk import Gpu, Kernel, every_tile
 from kitchen_gemm._gemm import MAX_ROW_BYTES, gemm
 
 
@@ -80,14 +80,21 @@ def _torch_linear_is_faster(
 
 
 KERNELS = [
-    Kernel(op="int8_gemm", family="INT8 GEMM", run=_int8_gemm, replayable=True, variants=every_tile),
-    Kernel(op="mm_int8", family="INT8 GEMM", run=_mm_int8),
+    Kernel(
+        op="int8_gemm",
+        family="INT8 GEMM",
+        run=_int8_gemm,
+        needs=("i8",),
+        replayable=True,
+        variants=every_tile,
+    ),
+    Kernel(op="mm_int8", family="INT8 GEMM", run=_mm_int8, needs=("i8",)),
     Kernel(
         op="scaled_mm_fp8",
         family="FP8 GEMM",
         run=_scaled_mm_fp8,
         declines=_too_deep,
-        isas=MATRIX_ISAS,
+        needs=("f16",),
         variants=every_tile,
     ),
     Kernel(
@@ -96,7 +103,7 @@ KERNELS = [
         run=_fp16_linear,
         declines=_fp16_linear_declines,
         torch_is_faster=_torch_linear_is_faster,
-        isas=MATRIX_ISAS,
+        needs=("f16", "bf16"),
         variants=every_tile,
     ),
 ]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kitchen_core._ops.vae.conv3d import result_shape
 from kitchen_core._ops.vae.volumes import empty_volume
-from kitchen_core._sdk import DTYPE_CODES, MATRIX_ISAS, Gpu, Kernel, every_tile
+from kitchen_core._sdk import DTYPE_CODES, Gpu, Kernel, every_tile
 from kitchen_vae._tensors import RUN, packed_copy, strided, typed, with_out
 
 # For tests and tuning: the index of a tile to use instead of the chosen one.
@@ -107,7 +107,7 @@ KERNELS = with_out(
         run=convolve,
         declines=declines,
         torch_is_faster=torch_is_faster,
-        isas=MATRIX_ISAS,
+        needs=("f16", "bf16"),
         variants=every_tile,
     )
 )

@@ -77,6 +77,7 @@ class Driver {
     is_cuda ? open_cuda() : open_hip();
   }
 
+  bool is_cuda() const { return is_cuda_; }
   const LoadedLibrary& library() const { return library_; }
   const ModuleApi& modules() const { return modules_; }
 

@@ -9,16 +9,9 @@
 #include <utility>
 
 #include "kitchen/host/driver.h"
-#include "kitchen/types.h"
+#include "kitchen/host/hardware.h"
 
 namespace kitchen {
-
-// All that the choice of a tile or block may depend on, besides the shape.
-struct Hardware {
-  Isa isa;
-  int multiprocessors;  // WGPs on RDNA, SMs on NVIDIA
-  bool hopper = false;  // the wheel's HOPPER_KERNELS are there
-};
 
 struct Grid {
   i64 x = 1, y = 1, z = 1;
@@ -36,10 +29,8 @@ class Context {
  public:
   using ImageReader = std::function<std::string(const std::string& image)>;
 
-  Context(const std::string& runtime, int device, Hardware hardware, ImageReader read_image)
-      : hardware(hardware),
-        driver(runtime, hardware.isa == Isa::nvidia, device),
-        read_image_(std::move(read_image)) {}
+  Context(const std::string& runtime, bool is_cuda, int device, Hardware hardware, ImageReader read_image)
+      : hardware(hardware), driver(runtime, is_cuda, device), read_image_(std::move(read_image)) {}
 
   void* function(const Launch& launch) {
     const auto cached = functions_.find(launch.kernel);
@@ -47,13 +38,13 @@ class Context {
     void* function = nullptr;
     driver.check(driver.modules().get_function(&function, module(launch.image), launch.kernel.c_str()),
                  "finding kernel ", launch.kernel.c_str());
-    if (hardware.isa == Isa::nvidia && launch.large_shared_bytes) {
+    if (driver.is_cuda() && launch.large_shared_bytes) {
       driver.allow_shared_bytes(function, launch.large_shared_bytes);
     }
     return functions_[launch.kernel] = function;
   }
 
-  const Hardware hardware;
+  Hardware hardware;
   const Driver driver;
 
  private:
@@ -99,7 +90,7 @@ class Queue {
                               " x " + std::to_string(z) + " blocks is more than one launch can take");
     }
     void* parameters[] = {const_cast<Arguments*>(&arguments)};
-    const unsigned shared_bytes = hardware().isa == Isa::nvidia ? launch.large_shared_bytes : 0;
+    const unsigned shared_bytes = driver().is_cuda() ? launch.large_shared_bytes : 0;
     driver().check(
         driver().modules().launch(context_.function(launch), unsigned(x), unsigned(y), unsigned(z),
                                   launch.threads, 1, 1, shared_bytes, stream_, parameters, nullptr),

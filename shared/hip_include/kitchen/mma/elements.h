@@ -1,17 +1,16 @@
-// The element types of a matrix product, and the type of its sums.
+// Which element types the target multiplies, and the type of their sums.
 #pragma once
 
 #include "kitchen/platform.h"
 
 namespace kitchen {
 
-enum class Element {
-  i8,
-  u8,
-  e4m3,
-  f16,
-  bf16,
-};
+// Whether the target's family lists the type in targets.json.
+KITCHEN_DEVICE constexpr bool multiplies(Element element) {
+  constexpr bool kListed[] = {KITCHEN_MULTIPLIES_I8, KITCHEN_MULTIPLIES_U8, KITCHEN_MULTIPLIES_E4M3,
+                              KITCHEN_MULTIPLIES_F16, KITCHEN_MULTIPLIES_BF16};
+  return kListed[int(element)];
+}
 
 namespace detail {
 template <bool Integer>
@@ -31,7 +30,8 @@ using SumOf = typename detail::SumType<E == Element::i8 || E == Element::u8>::Ty
 template <Element E>
 using Sums = Packed<SumOf<E>, 8>;
 
-// The same share with one byte an element.
+// The same share with one byte an element, and with two.
 using SumBytes = Packed<u32, 2>;
+using SumHalves = Packed<u32, 4>;
 
 }  // namespace kitchen

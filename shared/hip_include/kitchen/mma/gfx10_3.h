@@ -1,9 +1,11 @@
-// RDNA2 has no matrix unit: 8-bit integer products run on v_dot4.
+// RDNA2 has no matrix unit. 8-bit integer products run on v_dot4, and fp16 ones on v_dot2. It has no bf16
+// product: those operands are widened to fp32, which is exact, and take a fused multiply-add each.
 //
 // A lane holds all of its left row. Each half of the wave holds its eight right rows, 16 bytes to a lane,
 // and a DPP row_share hands them round, so shared memory is read no more often than with WMMA.
 #pragma once
 
+#include "kitchen/floats.h"
 #include "kitchen/mma/rdna.h"
 
 namespace kitchen {
@@ -11,9 +13,6 @@ namespace kitchen {
 struct Mma : detail::WholeRowLayout {
   using Right = Chunk;
 
-  static KITCHEN_DEVICE constexpr bool has(Element element) {
-    return element == Element::i8 || element == Element::u8;
-  }
   static KITCHEN_DEVICE constexpr int right_row(int slot) { return slot; }
 
   template <class Tile>
@@ -23,11 +22,10 @@ struct Mma : detail::WholeRowLayout {
 
   template <Element E>
   static KITCHEN_DEVICE void multiply(Sums<E>& sums, const Left& left, const Right& right) {
-    static_assert(has(E));
     if constexpr (E == Element::u8) {
       multiply_unsigned(sums, left, right);
     } else {
-      multiply_signed(sums, left, right);
+      multiply_across_lanes<E>(sums, left, right);
     }
   }
 
@@ -46,25 +44,41 @@ struct Mma : detail::WholeRowLayout {
       constexpr int kRowShare = 0x150 + decltype(column)::value;
       sums[column] += 128 * of_left + __builtin_amdgcn_update_dpp(0u, of_right, kRowShare, 0xf, 0xf, true);
     });
-    multiply_signed(sums, left, right);
+    multiply_across_lanes<Element::i8>(sums, left, right);
   }
 
-  static KITCHEN_DEVICE void multiply_signed(Sums<Element::i8>& sums, const Left& left, const Right& right) {
+  template <Element E>
+  static KITCHEN_DEVICE void multiply_across_lanes(Sums<E>& sums, const Left& left, const Right& right) {
+    constexpr int kParts = E == Element::bf16 ? 2 : 1;
 #pragma unroll
-    for (int word = 0; word < 4; ++word) {
+    for (int i = 0; i < 4 * kParts; ++i) {
+      const auto operand = [&](const Chunk& chunk) KITCHEN_INLINE {
+        return E == Element::bf16 ? bit_cast<u32>(unpack(Dtype::bf16, chunk[i / 2], i % 2)) : chunk[i];
+      };
       static_for<16>([&](auto source) KITCHEN_INLINE {
         constexpr int kLane = decltype(source)::value;
-        dot4_with_lane<kLane>(sums[kLane % 8], right[word], left.chunks[kLane / 8][word]);
+        add_product<E, kLane>(sums[kLane % 8], operand(right), operand(left.chunks[kLane / 8]));
       });
     }
   }
 
   // sum += (`shared` of lane Lane in this half) . own. The compiler would spend a move on each row_share.
-  template <int Lane>
-  static KITCHEN_DEVICE void dot4_with_lane(i32& sum, u32 shared, u32 own) {
-    asm("v_dot4c_i32_i8_dpp %0, %1, %2 row_share:%3 row_mask:0xf bank_mask:0xf"
-        : "+v"(sum)
-        : "v"(shared), "v"(own), "n"(Lane));
+  template <Element E, int Lane>
+  static KITCHEN_DEVICE void add_product(SumOf<E>& sum, u32 shared, u32 own) {
+#define KITCHEN_WITH_LANE(instruction)                                      \
+  asm(instruction "_dpp %0, %1, %2 row_share:%3 row_mask:0xf bank_mask:0xf" \
+      : "+v"(sum)                                                           \
+      : "v"(shared), "v"(own), "n"(Lane))
+    if constexpr (E == Element::i8) {
+      KITCHEN_WITH_LANE("v_dot4c_i32_i8");
+    } else if constexpr (E == Element::f16) {
+      // It follows the wave's denormal mode, which keeps them.
+      KITCHEN_WITH_LANE("v_dot2c_f32_f16");
+    } else {
+      static_assert(E == Element::bf16);
+      KITCHEN_WITH_LANE("v_fmac_f32");
+    }
+#undef KITCHEN_WITH_LANE
   }
 };
 

@@ -8,8 +8,6 @@ namespace kitchen {
 struct Mma : detail::WholeRowLayout {
   using Right = Left;
 
-  static KITCHEN_DEVICE constexpr bool has(Element element) { return element != Element::e4m3; }
-
   // The instruction deals its results to the two halves in turn. This order makes each half's a run.
   static KITCHEN_DEVICE constexpr int right_row(int slot) { return (slot & 1) << 3 | slot >> 1; }
 
@@ -20,7 +18,6 @@ struct Mma : detail::WholeRowLayout {
 
   template <Element E>
   static KITCHEN_DEVICE void multiply(Sums<E>& sums, const Left& left, const Right& right) {
-    static_assert(has(E));
     using detail::Vector;
     auto c = bit_cast<Vector<SumOf<E>, 8>>(sums);
     if constexpr (E == Element::f16) {
@@ -30,6 +27,7 @@ struct Mma : detail::WholeRowLayout {
       using Operand = Vector<i16, 16>;
       c = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(bit_cast<Operand>(right), bit_cast<Operand>(left), c);
     } else {
+      static_assert(E == Element::i8 || E == Element::u8);
       using Operand = Vector<i32, 4>;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {

@@ -12,7 +12,6 @@ struct Mma : detail::RdnaLayout {
   using Left = Chunk;
   using Right = Chunk;
 
-  static KITCHEN_DEVICE constexpr bool has(Element) { return true; }
   static KITCHEN_DEVICE constexpr int right_row(int slot) { return slot; }
 
   template <class Tile>
@@ -44,6 +43,7 @@ struct Mma : detail::RdnaLayout {
         if constexpr (E == Element::e4m3) {
           c = __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(a, b, c);
         } else {
+          static_assert(E == Element::i8 || E == Element::u8);
           c = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(E == Element::i8, a, E == Element::i8, b, c,
                                                                false);
         }
@@ -58,6 +58,7 @@ struct Mma : detail::RdnaLayout {
   static KITCHEN_DEVICE constexpr int operand_byte(int column) {
     return (column & 7) | (column & 8) << 1 | (column & 16) >> 1;
   }
+  static KITCHEN_DEVICE Left halves_to_left(const SumHalves& halves) { return halves; }
 };
 
 }  // namespace kitchen

@@ -14,7 +14,6 @@ struct Mma {
   static constexpr int kLaneRows = 2;
   static constexpr int kLaneColumns = 4;
 
-  static KITCHEN_DEVICE constexpr bool has(Element element) { return element != Element::e4m3; }
   static KITCHEN_DEVICE int row(int r) { return lane_index() / 4 + 8 * r; }
   static KITCHEN_DEVICE int first_column() { return lane_index() % 4 * 4; }
 
@@ -36,7 +35,7 @@ struct Mma {
 
   template <Element E>
   static KITCHEN_DEVICE void multiply(Sums<E>& sums, const Left& left, const Right& right) {
-    static_assert(has(E));
+    static_assert(E == Element::i8 || E == Element::u8 || E == Element::f16 || E == Element::bf16);
 #define KITCHEN_MMA(shape, types, sum)                                                                     \
   asm("mma.sync.aligned." shape ".row.col." types " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
       : sum(sums[i]), sum(sums[i + 1]), sum(sums[i + 4]), sum(sums[i + 5])                                 \
@@ -60,6 +59,14 @@ struct Mma {
     return {{first[0], first[1], second[0], second[1]}};
   }
   static KITCHEN_DEVICE constexpr int operand_byte(int column) { return column; }
+
+  static KITCHEN_DEVICE Left halves_to_left(const SumHalves& halves) {
+    return {{halves[0], halves[2], halves[1], halves[3]}};
+  }
+  // The inverse of right_row.
+  static KITCHEN_DEVICE constexpr int operand_half(int column) {
+    return (column & 12) >> 1 | (column & 2) << 2 | (column & 1);
+  }
 
  private:
   // Four 8 x 16-byte matrices; lanes 8i to 8i + 7 give the row addresses of matrix i.

@@ -7,8 +7,7 @@
 //   load_left(tile, first, step)   rows `first` to `first + 15` of a SharedTile, bytes 32 * step onward
 //   load_right(tile, first, step)
 //   right_row(slot)                the operand row, of 16, that a right-hand tile must hold in row `slot`
-//   multiply<Element>(sums, left, right)
-//   has(element)                   whether it can multiply that element type
+//   multiply<Element>(sums, left, right)   for each type that `multiplies(element)`
 //
 // Of the sums a lane holds kLaneRows rows and, in each, the same run of kLaneColumns neighbouring columns.
 // Element r * kLaneColumns + c is at row(r), first_column() + c.
@@ -18,6 +17,8 @@
 //                                  one byte an element, in element order
 //   operand_byte(column)           the byte, of 32, where that fragment holds a column: the right operand
 //                                  must be stored in the same order
+//   halves_to_left(halves)         the same from one fragment of sums, as 16-bit numbers
+//   operand_half(column)           the 16-bit element, of 16, where that fragment holds a column
 #pragma once
 
 #if defined(KITCHEN_NVIDIA)
@@ -26,6 +27,8 @@
 #include "kitchen/mma/gfx12.h"
 #elif defined(KITCHEN_GFX11)
 #include "kitchen/mma/gfx11.h"
-#else
+#elif defined(KITCHEN_GFX10_3)
 #include "kitchen/mma/gfx10_3.h"
+#else
+#error "This GPU family has no matrix policy: add one to kitchen/mma/policy.h"
 #endif

@@ -13,6 +13,7 @@ struct RdnaLayout {
 
   static KITCHEN_DEVICE int row(int) { return lane_index() % 16; }
   static KITCHEN_DEVICE int first_column() { return half() * 8; }
+  static KITCHEN_DEVICE constexpr int operand_half(int column) { return column; }
 
   template <class T, class Combine>
   static KITCHEN_DEVICE T reduce_row(T value, Combine combine) {
@@ -39,6 +40,11 @@ struct WholeRowLayout : RdnaLayout {
     return {{join_halves(first), join_halves(second)}};
   }
   static KITCHEN_DEVICE constexpr int operand_byte(int column) { return column; }
+
+  static KITCHEN_DEVICE Left halves_to_left(const SumHalves& halves) {
+    const Chunk front = join_halves({{halves[0], halves[1]}}), back = join_halves({{halves[2], halves[3]}});
+    return {{{{front[0], front[1], back[0], back[1]}}, {{front[2], front[3], back[2], back[3]}}}};
+  }
 
  private:
   static KITCHEN_DEVICE Chunk join_halves(const SumBytes& own) {

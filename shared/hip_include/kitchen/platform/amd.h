@@ -20,14 +20,6 @@
 
 namespace kitchen {
 
-#if defined(KITCHEN_GFX12)
-constexpr Isa kIsa = Isa::gfx12;
-#elif defined(KITCHEN_GFX11)
-constexpr Isa kIsa = Isa::gfx11;
-#else
-constexpr Isa kIsa = Isa::gfx10_3;
-#endif
-
 namespace detail {
 
 template <class T, int N>
@@ -187,7 +179,13 @@ KITCHEN_DEVICE u32 pack_bf16(float low, float high) {
   return pick_bytes<2, 3, 6, 7>(round(low), round(high));
 }
 
-// Two floats as FP8 codes, where an instruction gives exactly those of fp8.h. No RDNA family has one.
+// The same in three instructions, for numbers: a tie may go either way, and a NaN may be lost.
+KITCHEN_DEVICE u32 pack_bf16_quickly(float low, float high) {
+  return pick_bytes<2, 3, 6, 7>(__builtin_bit_cast(u32, low) + 0x8000,
+                                __builtin_bit_cast(u32, high) + 0x8000);
+}
+
+// Two floats as FP8 codes, where an instruction gives exactly those of formats/fp8.h. RDNA has none.
 constexpr bool kPacksFp8 = false;
 template <Dtype Format>
 __attribute__((device)) u32 pack_fp8_pair(float low, float high);

@@ -16,8 +16,6 @@
 
 namespace kitchen {
 
-constexpr Isa kIsa = Isa::nvidia;
-
 namespace detail {
 
 constexpr u32 kAllLanes = 0xffffffffu;
@@ -134,6 +132,8 @@ KITCHEN_DEVICE u32 pack_bf16(float low, float high) {
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
+
+KITCHEN_DEVICE u32 pack_bf16_quickly(float low, float high) { return pack_bf16(low, high); }
 
 constexpr bool kPacksFp8 = __CUDA_ARCH__ >= 890;
 template <Dtype Format>

@@ -3,46 +3,23 @@
 
 #include <algorithm>
 
-#include "kitchen/host/queue.h"
+#include "kitchen/host/hardware.h"
 #include "kitchen/tile/shape.h"
 
 namespace kitchen {
 
 struct ProductSize {
   i64 rows, columns;
-  i64 depth_bytes;    // as the matrix instruction sees it: widened FP8 counts double
-  int element_bytes;  // likewise
+  i64 depth_bytes;  // as the matrix instruction sees it: widened FP8 counts double
+  Element element;  // likewise
 };
-
-// Per multiprocessor and clock. The RDNA figures follow from instruction rates and bus widths: they are
-// estimates, and were not tuned on a card.
-struct Throughput {
-  double products;        // multiply-adds, times the element's size in bytes
-  double fragment_bytes;  // read from shared memory; a fragment that both half-waves read counts once
-  double cache_bytes;     // read from L2
-  double step_latency;    // clocks: the least that a step takes, which is one trip to memory
-  int shared_bytes;       // capacity
-  int waves;              // how many fit, with 64 x 64 sums each
-};
-
-constexpr Throughput throughput_of(Isa isa, int element_bytes) {
-  switch (isa) {
-    case Isa::gfx10_3:
-      return {512, 170, 32, 700, 128 << 10, 16};
-    case Isa::gfx11:
-      return {512.0 * element_bytes, 128, 32, 700, 128 << 10, 16};
-    case Isa::gfx12:
-      return {2048, 256, 48, 700, 128 << 10, 24};
-    default:
-      return {2400, 128, 40, 700, 200 << 10, 8};
-  }
-}
 
 // Clocks until the busiest multiprocessor is done.
 inline double estimated_clocks(const TileShape& tile, const ProductSize& size, const Hardware& hardware) {
-  const Throughput rate = throughput_of(hardware.isa, size.element_bytes);
+  const Family& rate = hardware.family;
   const double area = double(tile.rows) * tile.columns;
-  const double matrix = area * tile.depth_bytes / rate.products;
+  const double matrix =
+      area * tile.depth_bytes / size_of(size.element) / rate.multiply_adds[int(size.element)];
   const double staged = double(tile.rows + tile.columns) * tile.depth_bytes;
   const double fragments = double(tile.waves()) * (tile.wave_rows + tile.wave_columns) * tile.depth_bytes;
   const double memory = std::max((staged + fragments) / rate.fragment_bytes, staged / rate.cache_bytes);

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kitchen_core._cli import benchmark, options
 from kitchen_core._machine.device_option import Subparsers, add_device, chosen_device
+from kitchen_core._machine.plugin import HOPPER
 
 
 def register(subparsers: Subparsers) -> None:
@@ -15,6 +16,7 @@ def register(subparsers: Subparsers) -> None:
     )
     parser.add_argument("--list", action="store_true", help="print the cases' names and run nothing")
     parser.add_argument("--without", action="append", default=[], metavar="CONTENDER", help="torch, peer...")
+    parser.add_argument("--portable", action="store_true", help="on Hopper, also time the loops of a Radeon")
     parser.add_argument("--rounds", type=options.positive, default=benchmark.ROUNDS, help="timings of each")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every timing to this file")
     add_device(parser)
@@ -34,7 +36,11 @@ def run(arguments: argparse.Namespace) -> int:
     device = chosen_device(arguments.device)
     if device is None:
         raise SystemExit("kitchen bench needs a GPU, and torch sees none. `kitchen doctor` says why.")
-    report = benchmark.run(cases, device, rounds=arguments.rounds, without=arguments.without)
+    if arguments.portable and device.target != HOPPER:
+        raise SystemExit(f"kitchen bench: --portable is for Hopper; {device.target} has no other loops")
+    report = benchmark.run(
+        cases, device, rounds=arguments.rounds, without=arguments.without, portable=arguments.portable
+    )
     if arguments.json:
         arguments.json.write_text(json.dumps(report.as_json(), indent=1), encoding="utf-8")
     return int(report.failed)

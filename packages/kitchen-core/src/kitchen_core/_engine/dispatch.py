@@ -71,8 +71,11 @@ def _find_kernel(op: Declaration, device: Device) -> Choice:
         raise UnavailableError(f"{discovery.plugin_of(op.wheel).wheel} has no {op.name} kernel")
     plugin, kernel = discovery.kernels[op.name]
     gpu = plugin.gpu(device)
-    if gpu.isa not in kernel.isas:
-        raise UnavailableError(f"{plugin.wheel} has no {op.name} kernel for {gpu.isa} ({device.target})")
+    if lacking := sorted(set(kernel.needs) - gpu.elements):
+        raise UnavailableError(
+            f"{plugin.wheel} has no {op.name} kernel for {gpu.isa} ({device.target}), "
+            f"which does not multiply {' or '.join(lacking)}"
+        )
     if kernel.family in gpu.disabled:
         raise UnavailableError(gpu.disabled[kernel.family])
     return Choice(device.backend, f"{plugin.wheel}, built for {gpu.code_target}", False, kernel, gpu)

@@ -3,21 +3,22 @@
 import importlib
 import importlib.util
 import json
-import zlib
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
-from kitchen_core._machine import install_commands, launch_trace, platform
+from kitchen_core._machine import code_archive, install_commands, launch_trace, platform
 from kitchen_core._machine.platform import Device
 
-# Instruction families, as shared/cmake/targets.json and kitchen/types.h name them.
-ISAS = ("gfx10.3", "gfx11", "gfx12", "nvidia")
-MATRIX_ISAS = ("gfx11", "gfx12", "nvidia")
+# The one device with loops of its own, beside the portable ones.
+HOPPER = "sm_90"
 
 
 class UnavailableError(Exception):
@@ -42,7 +43,8 @@ class Kernel:
     declines: Callable[..., str | None] | None = None
     # torch_is_faster(gpu, *args) makes the reference the default, without a warning.
     torch_is_faster: Callable[..., bool] | None = None
-    isas: Collection[str] = ISAS
+    # The element types that its device code multiplies, as shared/cmake/targets.json names them.
+    needs: Collection[str] = ()
     # Whenever `run` hands its launchers only the tensors that it was given, it does nothing but launch.
     replayable: bool = False
     # variants(gpu) lists keyword arguments of `run` that force the device kernels which models get and tiny
@@ -102,6 +104,19 @@ class Plugin:
             install_commands.install(self.wheel, targets=[*built, wanted]),
         )
 
+    def images(self, target: str) -> list[str]:
+        """The stems of the .hip files that were compiled for a built target."""
+        return self.index["built"][target]["images"]
+
+    def read_image(self, target: str, image: str) -> bytes:
+        """The code object of one of `images(target)`."""
+        archive = self.code_folder / self.index["built"][target]["isa"] / f"{image}.tar.xz"
+        try:
+            return code_archive.read(archive, target)
+        except (OSError, ValueError) as error:
+            reason = f"{self.wheel} is damaged: {archive} cannot be read: {error}"
+            raise UnavailableError(reason, self.reinstall_command()) from error
+
     def gpu(self, device: Device) -> "Gpu":
         """This wheel on `device`. Raises UnavailableError, which is never cached."""
         return self._gpus.get(device) or self._gpus.setdefault(device, Gpu(self, device))
@@ -114,6 +129,9 @@ class Gpu:
         self.device = device
         self.code_target = plugin.code_target(device)
         self.isa: str = plugin.index["built"][self.code_target]["isa"]
+        family = plugin.index["families"][self.isa]
+        # The element types that it multiplies.
+        self.elements = frozenset(family["multiplies"])
         if device.wave_size != plugin.index["wave_size"]:
             raise UnavailableError(
                 f"{plugin.wheel} was built for waves of {plugin.index['wave_size']} lanes, "
@@ -128,29 +146,65 @@ class Gpu:
         try:
             self._context = self.launchers.Context(
                 platform.current.runtime_library(device),
+                device.backend == "cuda",
                 device.index,
-                ISAS.index(self.isa),
-                self.code_target,
+                family,
                 device.multiprocessors,
-                partial(_read_image, plugin.code_folder / self.code_target),
+                partial(plugin.read_image, self.code_target),
             )
         except (OSError, RuntimeError) as error:
             runtime = f"HIP {torch.version.hip}" if torch.version.hip else device.backend
             raise UnavailableError(f"torch's {runtime} runtime cannot be used: {error}") from error
+        if device.target == HOPPER:
+            self._context.hopper = not _portable
+            _hoppers.add(self)
+        self._bound: dict[str, Callable[..., Any]] = {}
+        self._in_order = {name: itemgetter(*names) for name, names in self.launchers.FIELDS.items()}
         self.plugin = plugin
-        self.kernels = [kernel for kernel in plugin.kernels if self.isa in kernel.isas]
+        self.kernels = [kernel for kernel in plugin.kernels if self.elements.issuperset(kernel.needs)]
         # Families that have not passed the first-use check.
         self.untrusted = {kernel.family for kernel in self.kernels}
         # The reason, by family.
         self.disabled: dict[str, str] = {}
 
-    def launch(self, launcher: str, *args: Any) -> Any:
-        """Call a launcher on the device's current stream. Tensors, and None, become addresses."""
-        bound = partial(getattr(self.launchers, launcher), self._context)
+    @property
+    def hopper(self) -> bool:
+        """Whether Hopper's own loops may run."""
+        return self._context.hopper
+
+    def launch(self, launcher: str, /, *args: Any, **fields: Any) -> Any:
+        """Call a launcher on the device's current stream. Tensors, and None, become addresses.
+
+        One that is bound with KITCHEN_FIELD takes `fields`, and any other `args`.
+        """
+        if fields:
+            args = self._in_order[launcher](fields)
+        bound = self._bound.get(launcher) or self._bound.setdefault(
+            launcher, partial(getattr(self.launchers, launcher), self._context)
+        )
         if trace := launch_trace.current.trace:
             trace.launches.append((bound, self.device, args))
         return platform.current.launch(bound, self.device, args)
 
 
-def _read_image(folder: Path, image: str) -> bytes:
-    return zlib.decompress((folder / f"{image}.gz").read_bytes(), wbits=zlib.MAX_WBITS | 16)
+# Those that have Hopper's own loops, and whether they are held to the portable ones.
+_hoppers: "WeakSet[Gpu]" = WeakSet()
+_portable = False
+
+
+@contextmanager
+def portable_loops() -> Iterator[None]:
+    """Keep Hopper to the loops that a Radeon runs, in every wheel and thread, while the context lasts."""
+
+    def switch(portable: bool) -> None:
+        global _portable
+        _portable = portable
+        for gpu in _hoppers:
+            gpu._context.hopper = not portable
+
+    previous = _portable
+    switch(True)
+    try:
+        yield
+    finally:
+        switch(previous)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-KITCHEN, PEER = "kitchen", "peer"
+KITCHEN, PEER, PORTABLE = "kitchen", "peer", "portable"
 
 
 @dataclass(frozen=True)

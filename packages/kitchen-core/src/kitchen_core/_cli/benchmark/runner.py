@@ -12,11 +12,12 @@ import torch
 
 import kitchen_core
 from kitchen_core._cli.benchmark.card import Card
-from kitchen_core._cli.benchmark.case import KITCHEN, PEER, Case
+from kitchen_core._cli.benchmark.case import KITCHEN, PEER, PORTABLE, Case
 from kitchen_core._cli.benchmark.measure import measure
 from kitchen_core._cli.benchmark.report import Report
 from kitchen_core._machine import platform
 from kitchen_core._machine.platform import Device
+from kitchen_core._machine.plugin import portable_loops
 
 ROUNDS = 9
 
@@ -27,14 +28,17 @@ def run(
     *,
     rounds: int = ROUNDS,
     without: Collection[str] = (),
+    portable: bool = False,
 ) -> Report:
-    """Time the cases, printing each as it ends."""
+    """Time the cases, printing each as it ends. `portable` adds Kitchen without Hopper's own loops."""
     device = device or platform.current.devices()[0]
     with torch.cuda.device(device.index):
-        return run_on(Card(device), cases, rounds, without)
+        return run_on(Card(device), cases, rounds, without, portable)
 
 
-def run_on(card: Card, cases: Sequence[Case], rounds: int, without: Collection[str]) -> Report:
+def run_on(
+    card: Card, cases: Sequence[Case], rounds: int, without: Collection[str], portable: bool = False
+) -> Report:
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode())
         peer, about_peer = (None, "left out") if PEER in without else stack.enter_context(_peer(card.device))
@@ -45,7 +49,7 @@ def run_on(card: Card, cases: Sequence[Case], rounds: int, without: Collection[s
         print(report.heading(), flush=True)
         for number, case in enumerate(cases, 1):
             print(f"[{number}/{len(cases)}] {case.name}", flush=True)
-            result = measure(case, _functions(case, peer, without), card, rounds)
+            result = measure(case, _functions(case, peer, without, portable), card, rounds)
             card.release_memory()
             print(report.add(result), flush=True)
     print(report.summary(), flush=True)
@@ -53,9 +57,12 @@ def run_on(card: Card, cases: Sequence[Case], rounds: int, without: Collection[s
 
 
 def _functions(
-    case: Case, peer: ModuleType | None, without: Collection[str]
+    case: Case, peer: ModuleType | None, without: Collection[str], portable: bool
 ) -> dict[str, Callable[..., Any]]:
     functions: dict[str, Callable[..., Any]] = {KITCHEN: partial(case.call, kitchen_core)}
+    # The host's share is the same on either loop.
+    if portable and not case.host:
+        functions[PORTABLE] = portable_loops()(functions[KITCHEN])
     if peer and case.peer:
         functions[PEER] = partial(case.peer if callable(case.peer) else case.call, peer)
     return functions | {name: other for name, other in case.others.items() if name not in without}

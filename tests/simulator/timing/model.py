@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
+from families import multiplies
 from simulator.report import Report
 
 _LDS_BYTES_PER_CYCLE = 128
 _SIMDS_PER_LDS = 2
-_OPERATIONS_PER_WMMA = 2 * 16**3
+_SIMDS_PER_WGP = 4
+_MULTIPLY_ADDS_PER_WMMA = 16**3
+# By the end of an instruction's name.
+_ELEMENTS = {"iu8": "i8", "fp8": "e4m3", "f16": "f16", "bf16": "bf16"}
 
 
 @dataclass(frozen=True)
@@ -17,15 +21,10 @@ class Card:
     hertz: float  # the boost clock
     bytes_per_second: float
 
-    def peak(self, element_bits: int) -> float:
+    def peak(self, element: str) -> float:
         """Operations a second."""
-        return (
-            2
-            * self.compute_units
-            * self.hertz
-            * _OPERATIONS_PER_WMMA
-            / wmma_cycles(self.target, element_bits)
-        )
+        wgps = self.compute_units / 2
+        return 2 * multiplies(self.target)[element] * wgps * self.hertz
 
 
 RX_9070_XT = Card("RX 9070 XT", "gfx1201", 64, 2.97e9, 640e9)
@@ -34,9 +33,9 @@ RX_7900_XTX = Card("RX 7900 XTX", "gfx1100", 96, 2.5e9, 960e9)
 CARDS = (RX_9070_XT, RX_7900_XTX)
 
 
-def wmma_cycles(target: str, element_bits: int) -> int:
-    """From AMD's matrix instruction calculator."""
-    return {8: 8, 16: 16}[element_bits] if target.startswith("gfx12") else 32
+def wmma_cycles(target: str, element: str) -> float:
+    """Of one SIMD, from the family's rate."""
+    return _SIMDS_PER_WGP * _MULTIPLY_ADDS_PER_WMMA / multiplies(target)[element]
 
 
 @dataclass(frozen=True)
@@ -44,7 +43,7 @@ class Iteration:
     """What one wave executes in one turn of a loop."""
 
     target: str
-    element_bits: int
+    element: str
     matrix: float
     vector: float
     lds: float
@@ -54,15 +53,15 @@ class Iteration:
     @classmethod
     def counted(cls, report: Report) -> "Iteration":
         assert report.loop
-        widths = {16 if name.endswith("f16") else 8 for name in report.loop.mnemonics("matrix")}
-        if len(widths) != 1:
+        elements = {_ELEMENTS[name.rpartition("_")[2]] for name in report.loop.mnemonics("matrix")}
+        if len(elements) != 1:
             raise ValueError(
-                f"the model needs one width of WMMA operand, and {report.launch.kernel} has {widths}"
+                f"the model needs one type of WMMA operand, and {report.launch.kernel} has {elements}"
             )
         loop = report.loop.counts
         return cls(
             report.launch.target,
-            *widths,
+            *elements,
             loop.matrix,
             loop.vector,
             loop.lds,
@@ -71,13 +70,13 @@ class Iteration:
         )
 
     @classmethod
-    def static(cls, target: str, element_bits: int, matrix: int, vector: int, lds: int) -> "Iteration":
+    def static(cls, target: str, element: str, matrix: int, vector: int, lds: int) -> "Iteration":
         """Each LDS instruction is taken to move 16 bytes a lane, with no conflict."""
-        return cls(target, element_bits, matrix, vector, lds, lds * 16 * 32)
+        return cls(target, element, matrix, vector, lds, lds * 16 * 32)
 
     def shares(self) -> tuple[float, float]:
         """Of the peak: with LDS time hidden behind arithmetic, and with it added."""
-        matrix = self.matrix * wmma_cycles(self.target, self.element_bits)
+        matrix = self.matrix * wmma_cycles(self.target, self.element)
         lds = _SIMDS_PER_LDS * (self.lds_bytes / _LDS_BYTES_PER_CYCLE + self.bank_conflicts)
         return matrix / max(matrix + self.vector, lds), matrix / (matrix + self.vector + lds)
 
@@ -86,15 +85,15 @@ class Iteration:
 PEER = {
     (workload, target): Iteration.static(target, *counts)
     for workload, target, *counts in [
-        ("gemm/int8", "gfx1201", 8, 64, 22, 30),
-        ("gemm/fp16", "gfx1201", 16, 32, 61, 32),
-        ("vae/conv3d-128-to-128", "gfx1201", 16, 32, 383, 32),
-        ("attn/sol_attn", "gfx1201", 8, 64, 735, 68),
-        ("attn/int8_attention", "gfx1201", 8, 64, 387, 38),
-        ("gemm/int8", "gfx1100", 8, 64, 77, 56),
-        ("vae/conv3d-128-to-128", "gfx1100", 16, 32, 399, 56),
-        ("attn/sol_attn", "gfx1100", 8, 64, 777, 98),
-        ("attn/int8_attention", "gfx1100", 8, 64, 553, 69),
+        ("gemm/int8", "gfx1201", "i8", 64, 22, 30),
+        ("gemm/fp16", "gfx1201", "f16", 32, 61, 32),
+        ("vae/conv3d-128-to-128", "gfx1201", "f16", 32, 383, 32),
+        ("attn/sol_attn", "gfx1201", "i8", 64, 735, 68),
+        ("attn/int8_attention", "gfx1201", "i8", 64, 387, 38),
+        ("gemm/int8", "gfx1100", "i8", 64, 77, 56),
+        ("vae/conv3d-128-to-128", "gfx1100", "f16", 32, 399, 56),
+        ("attn/sol_attn", "gfx1100", "i8", 64, 777, 98),
+        ("attn/int8_attention", "gfx1100", "i8", 64, 553, 69),
     ]
 }
 
@@ -112,7 +111,7 @@ class Timing:
 
     def modelled(self, iteration: Iteration) -> list[float]:
         """Milliseconds, for each of the two shares."""
-        at_peak = self.operations / self.card.peak(iteration.element_bits)
+        at_peak = self.operations / self.card.peak(iteration.element)
         before = self.other_bytes / self.card.bytes_per_second
         return [1e3 * (before + at_peak / share) for share in iteration.shares()]
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from simulator.model import CARDS, PEER, PUBLISHED, Iteration
 from simulator.report import Report
+from simulator.timing.model import CARDS, PEER, PUBLISHED, Iteration
 
 
 def _table(title: str, headings: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -39,7 +39,7 @@ def markdown(reports: Mapping[tuple[str, str], Report]) -> str:
             counted.append(
                 [*key, *_per_matrix(ours[key]), *_per_matrix(peer), *(f"{n:g}" for n in resources)]
             )
-            peak = f"{card.peak(ours[key].element_bits) / 1e12:.0f}"
+            peak = f"{card.peak(ours[key].element) / 1e12:.0f}"
             modelled.append([key[0], card.name, peak, *_shares(ours[key]), *_shares(peer)])
     for timing in PUBLISHED:
         key = (timing.workload, timing.card.target)

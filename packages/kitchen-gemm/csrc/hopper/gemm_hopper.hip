@@ -5,6 +5,7 @@
 // Its tensor map shuffles each 32 rows so that a lane's sums are runs of eight columns, as the epilogue
 // likes.
 #include "epilogue.h"
+#include "hopper/args.h"
 #include "kitchen/hopper/copy.h"
 #include "kitchen/hopper/wgmma.h"
 #include "kitchen/mma/policy.h"
@@ -247,11 +248,11 @@ class Gemm {
 
 }  // namespace kitchen::hopper
 
-#define KITCHEN_HOPPER_GEMM(element, tile)                                              \
-  KITCHEN_CLUSTER_KERNEL(gemm_hopper_##element##_##tile, kitchen::HopperTile::kThreads, \
-                         kitchen::HopperTile::kCluster, kitchen::HopperGemmArgs) {      \
-    constexpr kitchen::HopperTile kTile = kitchen::kHopperTiles[tile];                  \
-    kitchen::hopper::Gemm<kTile, kitchen::Element::element>::run(args);                 \
+#define KITCHEN_HOPPER_GEMM(element, tile)                                                         \
+  KITCHEN_CLUSTER_KERNEL(gemm_hopper_##element##_##tile, kitchen::hopper::HopperTile::kThreads,    \
+                         kitchen::hopper::HopperTile::kCluster, kitchen::hopper::HopperGemmArgs) { \
+    constexpr kitchen::hopper::HopperTile kTile = kitchen::hopper::kHopperTiles[tile];             \
+    kitchen::hopper::Gemm<kTile, kitchen::Element::element>::run(args);                            \
   }
 
 KITCHEN_HOPPER_GEMM(i8, 0)
