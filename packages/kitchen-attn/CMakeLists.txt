@@ -8,6 +8,7 @@ include(Kitchen)
 kitchen_add_wheel(kitchen_attn
   LAUNCHERS csrc/launchers.cpp
   KERNELS csrc/int8/attention.hip csrc/int8/attention_prepare.hip
+          csrc/half/half_attention.hip csrc/half/half_pack.hip
           csrc/rope/rope.hip
           csrc/sol/sol_pool.hip csrc/sol/sol_route.hip csrc/sol/sol_tokens.hip
   HOPPER_KERNELS csrc/hopper/attention_hopper.hip)

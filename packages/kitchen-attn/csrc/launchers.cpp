@@ -1,9 +1,11 @@
+#include "half/launch.h"
 #include "kitchen/host/bindings.h"
 #include "rope/launch.h"
 #include "sol/launch.h"
 
 PYBIND11_MODULE(_launchers, module) {
   kitchen::bind_context(module);
+  kitchen::attention::exact::bind(module);
   kitchen::bind_launcher(module, "prepare", kitchen::attention::prepare);
   kitchen::bind_launcher(module, "attend_densely", kitchen::attention::attend_densely);
   kitchen::bind_launcher(module, "attend_sparsely", kitchen::attention::attend_sparsely);

@@ -1,0 +1,38 @@
+import torch
+
+import kitchen_core as ck
+from simulator.workloads import Budget, Workload
+
+
+def attention(channels, dtype, rows, keys, **budgets):
+    def call():
+        ck.attention(*(torch.randn(1, 1, count, channels).to(dtype) for count in (rows, keys, keys)))
+
+    label = f"D{channels}-{'fp16' if dtype == torch.float16 else 'bf16'}"
+    return Workload(label, call, list(budgets), budgets=budgets)
+
+
+# Each budget is the vector and the LDS instructions for each matrix one. RDNA2's dot products count as those.
+WORKLOADS = [
+    attention(
+        128, torch.bfloat16, 128, 2048,
+        gfx1201=Budget(2.4, 36 / 32, waves_per_simd=8),
+        gfx1100=Budget(3.0, 68 / 32, waves_per_simd=6),
+    ),
+    attention(
+        128, torch.float16, 128, 2048,
+        gfx1201=Budget(2.4, 36 / 32, waves_per_simd=8),
+        gfx1100=Budget(3.0, 68 / 32, waves_per_simd=6),
+        gfx1030=Budget(0.06, 36 / 2048, waves_per_simd=4),
+    ),
+    attention(
+        64, torch.float16, 128, 2048,
+        gfx1201=Budget(5.3, 20 / 32, waves_per_simd=7),
+        gfx1100=Budget(6.2, 36 / 32, waves_per_simd=5),
+    ),
+    attention(
+        512, torch.bfloat16, 64, 1024,
+        gfx1201=Budget(1.45, 46 / 32, waves_per_simd=4),
+        gfx1100=Budget(6.3, 88 / 32, waves_per_simd=4),
+    ),
+]  # fmt: skip
