@@ -7,5 +7,6 @@ include(Kitchen)
 
 kitchen_add_wheel(kitchen_vae
   LAUNCHERS csrc/launchers.cpp
-  KERNELS csrc/norm.hip csrc/norm_stats.hip csrc/conv.hip
-  HOPPER_KERNELS csrc/conv_hopper.hip)
+  KERNELS csrc/conv/conv.hip csrc/conv/fold_filters.hip csrc/norm/norm.hip csrc/norm/norm_stats.hip
+          csrc/int8/conv_int8.hip csrc/int8/quantize_conv.hip
+  HOPPER_KERNELS csrc/hopper/conv_hopper.hip)

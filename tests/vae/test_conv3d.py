@@ -258,7 +258,7 @@ def test_agrees_with_the_peer():
 
 def plan(isa, multiprocessors, channels, filters, extents, hopper=False):
     shapes = (filters, channels, 3, 3, 3), (1, filters, *extents)
-    return _launchers.plan_conv(FAMILIES[isa], multiprocessors, hopper, *shapes, (1, 1, 1))
+    return _launchers.plan_conv(FAMILIES[isa], multiprocessors, hopper, "f16", *shapes, (1, 1, 1))
 
 
 @pytest.mark.parametrize("isa", ["gfx11", "gfx12"])

@@ -74,8 +74,11 @@ from kitchen_core._ops.quant.int8 import (
     quantize_int8_rowwise,
     quantize_int8_tensorwise,
 )
-from kitchen_core._ops.vae.conv3d import fp16_conv3d
-from kitchen_core._ops.vae.norm3d import group_norm_silu_pad3d, group_norm_stats3d, rms_norm_silu_pad3d
+from kitchen_core._ops.vae.conv3d import fp16_conv2d, fp16_conv3d
+from kitchen_core._ops.vae.group_stats import group_norm_stats3d
+from kitchen_core._ops.vae.int8_conv import int8_conv2d, quantize_int8_conv_weight
+from kitchen_core._ops.vae.int8_image import Int8Image, group_norm_silu_int8
+from kitchen_core._ops.vae.norm3d import group_norm_silu2d, group_norm_silu_pad3d, rms_norm_silu_pad3d
 
 __all__ = [
     "ArgumentError",
@@ -84,6 +87,7 @@ __all__ = [
     "BackendNotImplementedError",
     "Explanation",
     "FallbackWarning",
+    "Int8Image",
     "NoCapableBackendError",
     "PrequantizedInt8Attention",
     "Step",
@@ -105,13 +109,17 @@ __all__ = [
     "disable_backend",
     "enable_backend",
     "explain",
+    "fp16_conv2d",
     "fp16_conv3d",
     "fp16_linear",
+    "group_norm_silu2d",
+    "group_norm_silu_int8",
     "group_norm_silu_pad3d",
     "group_norm_stats3d",
     "int8_attention",
     "int8_attention_from_prequantized",
     "int8_attention_is_available",
+    "int8_conv2d",
     "int8_linear",
     "int8_linear_modulated",
     "int8_linear_rms_modulated",
@@ -120,6 +128,7 @@ __all__ = [
     "prequantize_int8_attention",
     "quantize_and_rotate_rowwise",
     "quantize_int8_activation",
+    "quantize_int8_conv_weight",
     "quantize_int8_convrot_weight",
     "quantize_int8_rowwise",
     "quantize_int8_tensorwise",

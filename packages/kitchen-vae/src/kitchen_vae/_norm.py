@@ -6,57 +6,80 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kitchen_core._ops.vae.norm3d import stats_shape
+from kitchen_core._ops.vae.group_stats import empty_stats
 from kitchen_core._sdk import DTYPE_CODES, Gpu, Kernel
-from kitchen_vae._tensors import RUN, aligned, strided, typed, volume, with_out
+from kitchen_vae._tensors import RUN, aligned, per_channel, strided, volume, with_out
 
 # One block takes the RMS of a pixel, with a thread for each run of channels.
 _THREADS = 256
 
 
-def stats(gpu: Gpu, out: Tensor, x: Tensor, num_groups: int, eps: float) -> None:
+def stats(gpu: Gpu, out: Tensor, x: Tensor, num_groups: int, across_frames: bool, eps: float) -> None:
     if x.numel() == 0:
         out.fill_(torch.nan)
         return
-    shape = x.shape
-    moments = out.new_empty(out.shape[0] * gpu.launchers.moment_blocks(shape) * shape[1] * 2)
-    gpu.launch("group_stats", strided(x), shape, DTYPE_CODES[x.dtype], moments, out, num_groups, eps)
+    batch, channels, frames, _, _ = shape = x.shape
+    gpu.launch(
+        "group_stats",
+        x=strided(x),
+        shape=shape,
+        dtype=DTYPE_CODES[x.dtype],
+        moments=out.new_empty(batch * frames * gpu.launchers.moment_blocks(shape) * channels * 2),
+        stats=out,
+        groups=num_groups,
+        across_frames=across_frames,
+        epsilon=eps,
+    )
 
 
 def _normalize(
-    gpu: Gpu, out: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
-) -> None:
-    if x.numel() == 0:
-        out.zero_()
-        return
-    source = strided(x), x.shape, DTYPE_CODES[x.dtype]
-    gpu.launch("normalize", *source, (out, out.stride()), typed(weight), typed(bias), *rest)
-
-
-def group_norm(
     gpu: Gpu,
     out: Tensor,
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    num_groups: int,
     given: Tensor | None,
+    num_groups: int,
+    across_frames: bool,
     eps: float,
-    *rest: Any,
+    silu: bool,
+    pad: Sequence[int],
+    border: int,
+    replicate_frames: bool,
+    rms: bool = False,
 ) -> None:
-    if given is not None:
-        given = aligned(given)
-    elif weight is not None:
-        x = volume(x)
-        given = x.new_empty(stats_shape(x, num_groups), dtype=torch.float32)
-        stats(gpu, given, x, num_groups, eps)
-    _normalize(gpu, out, x, weight, bias, given, num_groups, eps, *rest)
+    if x.numel() == 0:
+        out.zero_()
+        return
+    x = volume(x)
+    if given is None and num_groups:
+        given = empty_stats(x, num_groups, across_frames)
+        stats(gpu, given, x, num_groups, across_frames, eps)
+    gpu.launch(
+        "normalize",
+        x=(x, x.stride()),
+        out=(out, out.stride()),
+        shape=x.shape,
+        dtype=DTYPE_CODES[x.dtype],
+        weight=per_channel(weight),
+        bias=per_channel(bias),
+        rms=rms,
+        epsilon=eps,
+        stats=None if given is None else aligned(given),
+        groups=num_groups,
+        across_frames=across_frames,
+        silu=silu,
+        pad=pad,
+        border=border,
+        replicate_frames=replicate_frames,
+    )
 
 
-def rms_norm(
+def _rms_norm(
     gpu: Gpu, out: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any
 ) -> None:
-    _normalize(gpu, out, x, weight, bias, None, 0, *rest)
+    eps, silu, pad, border, replicate_frames = rest
+    _normalize(gpu, out, x, weight, bias, None, 0, False, eps, silu, pad, border, replicate_frames, rms=True)
 
 
 def _too_large(x: Tensor, pad: Sequence[int] = (0, 0, 0, 0)) -> str | None:
@@ -65,25 +88,30 @@ def _too_large(x: Tensor, pad: Sequence[int] = (0, 0, 0, 0)) -> str | None:
     return None
 
 
-def stats_declines(_gpu: Gpu, x: Tensor, *_: Any) -> str | None:
-    return _too_large(x)
+def _stats_declines(gpu: Gpu, x: Tensor, num_groups: int, across_frames: bool, *_: Any) -> str | None:
+    reason = _too_large(x)
+    if reason or not (across_frames and num_groups and x.numel()):
+        return reason
+    # One block merges them, and it must not take long.
+    moments = x.shape[2] * gpu.launchers.moment_blocks(x.shape) * x.shape[1] // num_groups
+    return "a group spans 2^26 partial sums or more" if moments >= 1 << 26 else None
 
 
-def group_norm_declines(_gpu: Gpu, x: Tensor, *args: Any) -> str | None:
-    return _too_large(x, args[5])
+def _group_norm_declines(gpu: Gpu, x: Tensor, *args: Any) -> str | None:
+    return _too_large(x, args[7]) or _stats_declines(gpu, x, *args[3:5])
 
 
-def rms_norm_declines(_gpu: Gpu, x: Tensor, *args: Any) -> str | None:
+def _rms_norm_declines(_gpu: Gpu, x: Tensor, *args: Any) -> str | None:
     channels = x.shape[1]
     if channels > (_THREADS if channels % RUN else _THREADS * RUN):
         return f"the kernel takes up to {_THREADS} channels, or a multiple of {RUN} up to {_THREADS * RUN}"
-    return _too_large(x, args[3])
+    return _too_large(x, args[4])
 
 
 KERNELS = [
-    Kernel(op="group_norm_stats3d", family="norm3d", run=stats, declines=stats_declines),
+    Kernel(op="group_norm_stats3d", family="norm3d", run=stats, declines=_stats_declines),
     *with_out(
-        Kernel(op="group_norm_silu_pad3d", family="norm3d", run=group_norm, declines=group_norm_declines)
+        Kernel(op="group_norm_silu_pad3d", family="norm3d", run=_normalize, declines=_group_norm_declines)
     ),
-    *with_out(Kernel(op="rms_norm_silu_pad3d", family="norm3d", run=rms_norm, declines=rms_norm_declines)),
+    *with_out(Kernel(op="rms_norm_silu_pad3d", family="norm3d", run=_rms_norm, declines=_rms_norm_declines)),
 ]

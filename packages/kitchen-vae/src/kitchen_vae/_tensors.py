@@ -1,9 +1,10 @@
-"""Brings tensors into the form that the kernels read: see `Volume` in csrc/volume.h."""
+"""Brings tensors into the form that the kernels read: see `Volume` in csrc/common/volume.h."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kitchen_core._ops.vae.volumes import empty_volume
@@ -42,11 +43,18 @@ def strided(tensor: Tensor | None) -> tuple[Tensor | None, tuple[int, ...]]:
 
 
 def aligned(tensor: Tensor) -> Tensor:
-    return tensor if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 else tensor.flatten().clone()
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def typed(vector: Tensor | None) -> tuple[Tensor | None, int]:
     return (None, 0) if vector is None else (aligned(vector), DTYPE_CODES[vector.dtype])
+
+
+def per_channel(vector: Tensor | None) -> tuple[Tensor | None, int, bool]:
+    """A norm's weight or bias, which is (C,) or (N, C)."""
+    return *typed(vector), vector is not None and vector.ndim == 2
 
 
 def into_out(run: Callable[..., None]) -> Callable[..., None]:

@@ -1,38 +1,56 @@
-"""3-D convolution with zero padding, bias and residual."""
+"""Convolution of volumes and of images, with zero padding, upsampling, bias and residual."""
 
-import itertools
-import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from kitchen_core._base import checks
 from kitchen_core._base.checks import refuse
 from kitchen_core._base.dtypes import FLOATS
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
-from kitchen_core._ops.common.chunks import chunks
-from kitchen_core._ops.common.overlap import same_view
-from kitchen_core._ops.vae.volumes import VolumeOp, is_count, random_volume
+from kitchen_core._ops.vae.conv_reference import reference
+from kitchen_core._ops.vae.volumes import VolumeOp, is_count, one_frame, random_values, random_volume
 
 # In the op, `stride` is (D, H, W), and `padding` is (before, after) for each of them in turn.
 Ints = Sequence[int]
 
-_STRIDES = "an integer of at least 1, or three of them"
-_PADDINGS = "an integer of at least 0, or three items, each such an integer or a pair (before, after)"
+# By the number of axes that a filter slides along.
+_COUNTS, _TAPS = {2: "two", 3: "three"}, {2: "R, S", 3: "T, R, S"}
+_STRIDES = "an integer of at least 1, or {} of them"
+_PADDINGS = "an integer of at least 0, or {} items, each such an integer or a pair (before, after)"
 
 
-def result_shape(
-    x: Tensor, weight: Tensor, _bias: object, _residual: object, stride: Ints, padding: Ints
-) -> Ints:
-    (batch, _, *extents), (filters, _, *taps) = x.shape, weight.shape
-    return (
-        batch,
-        filters,
-        *[(extents[i] + padding[2 * i] + padding[2 * i + 1] - taps[i]) // stride[i] + 1 for i in range(3)],
-    )
+def _padded_extents(x: Tensor, padding: Ints, upsample: bool) -> list[int]:
+    extents = [*x.shape[2:-2], *(2 * extent if upsample else extent for extent in x.shape[-2:])]
+    return [extent + padding[2 * i] + padding[2 * i + 1] for i, extent in enumerate(extents)]
+
+
+def result_shape(x: Tensor, weight: Tensor, *args: Any) -> Ints:
+    stride, padding, upsample = args[-3:]
+    extents = _padded_extents(x, padding, upsample)
+    steps = [(extent - weight.shape[2 + i]) // stride[i] + 1 for i, extent in enumerate(extents)]
+    return x.shape[0], weight.shape[0], *steps
+
+
+def check_terms(
+    op: str,
+    shape: Ints,
+    dtype: torch.dtype,
+    device: torch.device,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    item_bias: Tensor | None,
+) -> None:
+    """What is added to a result of this shape."""
+    if bias is not None:
+        checks.tensor(op, "bias", bias, FLOATS, shape=(shape[1],), device=device)
+    if residual is not None:
+        checks.tensor(op, "residual", residual, (dtype,), shape=shape, device=device)
+    if item_bias is not None:
+        checks.tensor(op, "item_bias", item_bias, FLOATS, shape=shape[:2], device=device)
 
 
 def _check(
@@ -41,148 +59,69 @@ def _check(
     weight: Tensor,
     bias: Tensor | None,
     residual: Tensor | None,
+    item_bias: Tensor | None,
     stride: Ints,
     padding: Ints,
+    upsample: bool,
+    axes: int = 3,
 ) -> None:
-    checks.tensor(op, "x", x, FLOATS, ndim=5)
-    device = x.device
-    checks.tensor(op, "weight", weight, (x.dtype,), ndim=5, device=device)
-    if len(stride) != 3 or not all(is_count(step, 1) for step in stride):
-        refuse(op, "stride", tuple(stride), _STRIDES)
-    if len(padding) != 6 or not all(is_count(amount) for amount in padding):
-        refuse(op, "padding", tuple(padding), _PADDINGS)
-    (_, channels, *extents), (filters, weight_channels, *taps) = x.shape, weight.shape
-    if weight_channels != channels:
+    checks.tensor(op, "x", x, FLOATS, ndim=2 + axes)
+    checks.tensor(op, "weight", weight, (x.dtype,), ndim=2 + axes, device=x.device)
+    if len(stride) != axes or not all(is_count(step, 1) for step in stride):
+        refuse(op, "stride", tuple(stride), _STRIDES.format(_COUNTS[axes]))
+    if len(padding) != 2 * axes or not all(is_count(amount) for amount in padding):
+        refuse(op, "padding", tuple(padding), _PADDINGS.format(_COUNTS[axes]))
+    channels, taps = x.shape[1], tuple(weight.shape[2:])
+    if weight.shape[1] != channels:
+        allowed = f"of shape (K, {channels}, {_TAPS[axes]}), to match x"
+        refuse(op, "weight", f"of shape {tuple(weight.shape)}", allowed)
+    if upsample and (*taps[-2:], *stride[-2:], *padding[-4:]) != (3, 3, 1, 1, 1, 1, 1, 1):
+        came = f"set with a kernel of {taps}, stride {tuple(stride)} and padding {tuple(padding)}"
+        refuse(op, "upsample", came, "False unless H and W have 3 taps, stride 1 and padding 1")
+    padded = _padded_extents(x, padding, upsample)
+    if not all(1 <= taps[i] <= padded[i] for i in range(axes)):
         refuse(
-            op, "weight", f"of shape {tuple(weight.shape)}", f"of shape (K, {channels}, T, R, S), to match x"
+            op, "weight", f"a kernel of {taps}", f"from {(1,) * axes} to the padded input's {tuple(padded)}"
         )
-    padded = [extents[i] + padding[2 * i] + padding[2 * i + 1] for i in range(3)]
-    if not all(1 <= taps[i] <= padded[i] for i in range(3)):
-        refuse(
-            op,
-            "weight",
-            f"a kernel of {tuple(taps)}",
-            f"from (1, 1, 1) to the padded input's {tuple(padded)}",
-        )
-    if bias is not None:
-        checks.tensor(op, "bias", bias, FLOATS, shape=(filters,), device=device)
-    if residual is not None:
-        shape = result_shape(x, weight, bias, residual, stride, padding)
-        checks.tensor(op, "residual", residual, (x.dtype,), shape=shape, device=device)
-
-
-def _with_cudnn(
-    out: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    stride: Ints,
-    padding: Ints,
-) -> None:
-    """PyTorch's own steps, at its speed: sums are fp32, but each step rounds to the dtype of x."""
-    both = [min(padding[i], padding[i + 1]) for i in (0, 2, 4)]
-    rest = [padding[i] - both[i // 2] for i in (4, 5, 2, 3, 0, 1)]
-    x = (functional.pad(x, rest) if any(rest) else x).contiguous(memory_format=torch.channels_last_3d)
-    weight = weight.contiguous(memory_format=torch.channels_last_3d)
-    # cuDNN's strides are 32-bit. Any step past the padded input gives the same single output.
-    stride = [
-        min(step, extent + 2 * pad) for step, extent, pad in zip(stride, x.shape[2:], both, strict=True)
-    ]
-    # A tensor that is also contiguous leaves cuDNN's choice of layout open.
-    direct = out.is_contiguous(memory_format=torch.channels_last_3d) and not x.is_contiguous()
-    if direct and out.data_ptr() % 16 == 0 and not (residual is not None and same_view(out, residual)):
-        cudnn = torch.backends.cudnn
-        settings = cudnn.benchmark, cudnn.deterministic, x.dtype == torch.float32 and cudnn.allow_tf32
-        result = torch.cudnn_convolution(x, weight, both, stride, (1, 1, 1), 1, *settings, out=out)
-    else:
-        result = functional.conv3d(x, weight, None, tuple(stride), both)
-    if bias is not None:
-        result.add_(bias.view(-1, 1, 1, 1))
-    if residual is not None:
-        torch.add(result, residual, out=out)
-    elif result is not out:
-        out.copy_(result)
-
-
-def _window(x: Tensor, starts: Ints, extents: Ints) -> Tensor:
-    """Part of a (C, D, H, W) tensor in fp32. It is zero where it reaches outside."""
-    window = x.new_zeros((x.shape[0], *extents), dtype=torch.float32)
-    inside = window
-    for axis, (start, extent) in enumerate(zip(starts, extents, strict=True), 1):
-        first, last = max(start, 0), min(start + extent, x.shape[axis])
-        if first >= last:
-            return window
-        x, inside = x.narrow(axis, first, last - first), inside.narrow(axis, first - start, last - first)
-    inside.copy_(x)
-    return window
-
-
-def _reference(
-    out: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    stride: Ints,
-    padding: Ints,
-) -> None:
-    if x.is_cuda and torch.version.cuda and x.numel() and torch.backends.cudnn.enabled:
-        _with_cudnn(out, x, weight, bias, residual, stride, padding)
-        return
-    batch, filters, depth, height, width = out.shape
-    taps, weight = weight.shape[2:], weight.float()
-    # PyTorch may unfold its input, so the pieces are sized by that.
-    row_elements = width * max(filters, x.shape[1] * max(math.prod(taps), math.prod(stride)))
-    for n, frames, rows in itertools.product(
-        range(batch), chunks(depth, height * row_elements), chunks(height, row_elements)
-    ):
-        parts = (frames, rows, slice(0, width))
-        starts = [parts[i].start * stride[i] - padding[2 * i] for i in range(3)]
-        extents = [(parts[i].stop - parts[i].start - 1) * stride[i] + taps[i] for i in range(3)]
-        target = out[n, :, frames, rows]
-        if x.shape[1]:
-            sums = functional.conv3d(_window(x[n], starts, extents), weight, None, tuple(stride))
-        else:
-            sums = torch.zeros_like(target, dtype=torch.float32)
-        if bias is not None:
-            sums += bias.view(-1, 1, 1, 1)
-        if residual is not None:
-            sums += residual[n, :, frames, rows]
-        target.copy_(sums)
+    if bias is not None or residual is not None or item_bias is not None:
+        shape = result_shape(x, weight, stride, padding, upsample)
+        check_terms(op, shape, x.dtype, x.device, bias, residual, item_bias)
 
 
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
-    for dtype, channels, filters, stride, padding, tolerance in [
-        (torch.float16, 32, 32, (1, 1, 1), (2, 0, 1, 1, 1, 1), 1.5e-3),
-        (torch.bfloat16, 16, 3, (1, 2, 2), (1, 1, 0, 1, 0, 1), 1.2e-2),
+    """Both sides round once, so they differ in a few last bits. Truncation would exceed the bounds."""
+    for dtype, shape, filters, frames, stride, padding, upsample, tolerance in [
+        (torch.float16, (1, 32, 2, 4, 5), 32, 2, (1, 1, 1), (1, 0, 1, 1, 1, 1), False, 2e-4),
+        (torch.bfloat16, (1, 16, 2, 7, 9), 32, 1, (1, 2, 2), (0, 0, 0, 1, 0, 1), False, 1.6e-3),
+        (torch.float16, (1, 16, 1, 7, 9), 3, 1, (1, 1, 1), (0, 0, 1, 1, 1, 1), True, 2e-4),
     ]:
-        x = random_volume(generator, dtype, 1, channels, 2, 4, 5)
-        weight = random_volume(generator, dtype, filters, channels, 3, 3, 3) / 16
-        bias = torch.randn(filters, generator=generator).to(dtype)
-        residual = random_volume(generator, dtype, *result_shape(x, weight, None, None, stride, padding))
-        yield Sample(
-            f"{dtype}, {channels} to {filters}", (x, weight, bias, residual, stride, padding), tolerance
-        )
+        x = random_volume(generator, dtype, *shape)
+        weight = random_volume(generator, dtype, filters, shape[1], frames, 3, 3) / 16
+        bias = random_values(generator, dtype, filters)
+        residual = random_volume(generator, dtype, *result_shape(x, weight, stride, padding, upsample))
+        label = f"{dtype}, {shape[1]} to {filters}" + ", upsampled" * upsample
+        yield Sample(label, (x, weight, bias, residual, None, stride, padding, upsample), tolerance)
 
 
 CONV3D = VolumeOp(
-    "fp16_conv3d(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, int[] stride, int[] padding)",
+    "fp16_conv3d(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, Tensor? item_bias, int[] stride, "
+    "int[] padding, bool upsample)",
     _check,
     result_shape,
-    _reference,
+    reference,
     _samples,
 )
 
 
-def _flat_padding(padding: object) -> Ints:
-    items = padding if isinstance(padding, (tuple, list)) else [padding] * 3
+def _geometry(op: str, stride: object, padding: object, axes: int) -> tuple[Ints, Ints]:
+    """A caller's stride and padding, as the op takes them."""
+    stride, padding = checks.plain(stride), checks.plain(padding)
+    items = padding if isinstance(padding, (tuple, list)) else [padding] * axes
     pairs = [item if isinstance(item, (tuple, list)) else (item, item) for item in items]
-    if len(pairs) != 3 or not all(
-        len(pair) == 2 and is_count(pair[0]) and is_count(pair[1]) for pair in pairs
-    ):
-        refuse("fp16_conv3d", "padding", repr(padding), _PADDINGS)
-    return (*pairs[0], *pairs[1], *pairs[2])
+    if len(pairs) != axes or not all(len(pair) == 2 and all(map(is_count, pair)) for pair in pairs):
+        refuse(op, "padding", repr(padding), _PADDINGS.format(_COUNTS[axes]))
+    strides: Any = stride if isinstance(stride, (tuple, list)) else (stride,) * axes
+    return strides, tuple([amount for pair in pairs for amount in pair])
 
 
 @public(CONV3D.allocating, aliases={"fp16_conv3d_out": {}})
@@ -195,12 +134,41 @@ def fp16_conv3d(
     out: Tensor | None = None,
     *,
     padding: int | Sequence[int | Sequence[int]] = 0,
+    item_bias: Tensor | None = None,
+    upsample: bool = False,
 ) -> Tensor:
     """conv3d(x, weight) + bias + residual, summed in fp32, with channels last. It takes bf16 too.
 
     x is (N, C, D, H, W) and weight is (K, C, T, R, S). `padding` is with zeros: one amount, or one for each
     of D, H and W, where a pair is (before, after). `((2, 0), 1, 1)` makes a 3 x 3 x 3 kernel causal in time.
+    `item_bias` and `upsample` are those of `fp16_conv2d`.
     """
-    stride, padding = checks.plain(stride), checks.plain(padding)
-    strides = stride if isinstance(stride, (tuple, list)) else (stride,) * 3
-    return CONV3D(x, weight, bias, residual, strides, _flat_padding(padding), out=out)
+    name = "fp16_conv3d"
+    args = x, weight, bias, residual, item_bias, *_geometry(name, stride, padding, 3), bool(upsample)
+    _check(name, *args)
+    return CONV3D.prechecked(name, *args, out=out)
+
+
+@public(CONV3D.allocating)
+def fp16_conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    out: Tensor | None = None,
+    *,
+    padding: int | Sequence[int | Sequence[int]] = 0,
+    item_bias: Tensor | None = None,
+    upsample: bool = False,
+) -> Tensor:
+    """`fp16_conv3d` on one frame: x is (N, C, H, W) and weight is (K, C, R, S).
+
+    `item_bias` (N, K) is added to each pixel of its batch item. `upsample` convolves x with each pixel
+    doubled in H and W, without making that tensor. It needs 3 x 3 taps, stride 1 and padding 1.
+    """
+    name = "fp16_conv2d"
+    strides, amounts = _geometry(name, stride, padding, 2)
+    _check(name, x, weight, bias, residual, item_bias, strides, amounts, bool(upsample), axes=2)
+    tensors = one_frame(x), one_frame(weight), bias, one_frame(residual), item_bias
+    return CONV3D.on_one_frame(name, *tensors, (1, *strides), (0, 0, *amounts), bool(upsample), out=out)

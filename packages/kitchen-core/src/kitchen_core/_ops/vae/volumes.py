@@ -1,6 +1,7 @@
-"""What the video VAE ops share: (N, C, D, H, W) results with channels last, and an optional `out`."""
+"""What the VAE ops share: (N, C, D, H, W) results with channels last, and an optional `out`."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -20,8 +21,17 @@ def empty_volume(like: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=torch.channels_last_3d)
 
 
+def one_frame(image: Tensor | None) -> Any:
+    """(N, C, H, W) as (N, C, 1, H, W). None stays None."""
+    return None if image is None else image.unsqueeze(2)
+
+
+def random_values(generator: torch.Generator, dtype: torch.dtype, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=generator, dtype=torch.float32).to(dtype)
+
+
 def random_volume(generator: torch.Generator, dtype: torch.dtype, *shape: int) -> Tensor:
-    return torch.randn(shape, generator=generator).to(dtype, memory_format=torch.channels_last_3d)
+    return random_values(generator, dtype, *shape).contiguous(memory_format=torch.channels_last_3d)
 
 
 class VolumeOp:
@@ -49,27 +59,41 @@ class VolumeOp:
             self._check_with_out,
             lambda *_: None,
             lambda _, *args: reference(args[-1], *args[:-1]),
+            # The two share their kernels.
             lambda generator: (
-                Sample(label, (*args, outputs(*args).zero_()), tolerance)
-                for label, args, tolerance in samples(generator)
+                sample._replace(args=(*sample.args, outputs(*sample.args).zero_()))
+                for sample in islice(samples(generator), 1)
             ),
         )
 
-    def __call__(self, *args: Any, out: Tensor | None) -> Tensor:
+    def prechecked(self, name: str, *args: Any, out: Tensor | None) -> Tensor:
+        """Run for the function `name`, which has checked all but `out`."""
         if out is None:
-            return self.allocating(*args)
-        self._check_with_out(self.name, *args, out)
+            return self.allocating.prechecked(*args)
+        self._check_out(name, args, out)
         if torch.is_grad_enabled():
-            for name, value in zip([*self._names, "out"], [*args, out], strict=True):
+            for argument, value in zip([*self._names, "out"], [*args, out], strict=True):
                 if isinstance(value, Tensor) and value.requires_grad:
-                    raise RuntimeError(f"{self.name}: {name} requires grad; with `out`, use torch.no_grad()")
+                    raise RuntimeError(f"{name}: {argument} requires grad; with `out`, use torch.no_grad()")
         self.writing.prechecked(*args, out)
         return out
 
+    def on_one_frame(self, name: str, *args: Any, out: Tensor | None) -> Tensor:
+        """The same, where `args` describe one frame, and `out` and the result are (N, C, H, W)."""
+        if out is None:
+            return self.allocating.prechecked(*args).squeeze(2)
+        batch, channels, _, height, width = self._shape(*args)
+        checks.tensor(name, "out", out, (args[0].dtype,), shape=(batch, channels, height, width))
+        self.prechecked(name, *args, out=one_frame(out))
+        return out
+
     def _check_with_out(self, op: str, *args: Any) -> None:
-        *inputs, out = args
-        self._check(op, *inputs)
-        checks.tensor(op, "out", out, (args[0].dtype,), shape=self._shape(*inputs), device=args[0].device)
+        self._check(op, *args[:-1])
+        self._check_out(op, args[:-1], args[-1])
+
+    def _check_out(self, op: str, inputs: Sequence[Any], out: Tensor) -> None:
+        x = inputs[0]
+        checks.tensor(op, "out", out, (x.dtype,), shape=self._shape(*inputs), device=x.device)
         read = {
             name: value for name, value in zip(self._names, inputs, strict=True) if isinstance(value, Tensor)
         }

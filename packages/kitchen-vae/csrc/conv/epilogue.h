@@ -1,16 +1,14 @@
 // out = sum + bias + residual, in fp32, rounded once.
 #pragma once
 
-#include "conv_args.h"
-#include "kitchen/mma/elements.h"
+#include "conv/args.h"
 #include "kitchen/tile/runs.h"
 
 namespace kitchen::vae {
 
 // An epilogue for tile/product.h, but for row(): each kernel numbers its pixels in its own way.
-template <Element E, int N>
+template <int N>
 struct ConvEpilogue {
-  static constexpr Dtype kDtype = E == Element::f16 ? Dtype::f16 : Dtype::bf16;
   using Span = RunSpan<N>;
 
   struct Row {
@@ -24,6 +22,7 @@ struct ConvEpilogue {
   };
 
   const ConvOutput& output;
+  const Dtype dtype;
   const bool aligned;
 
   KITCHEN_DEVICE Row pixel(bool exists, int item, int frame, int y, int x) const {
@@ -39,16 +38,16 @@ struct ConvEpilogue {
   // A lane reads only what it will write, since the residual may be the output.
   KITCHEN_DEVICE typename Span::Raw fetch(const Row& row, const Columns& columns) const {
     if (!output.residual.data || !row.out || columns.span.first >= output.filters) return {};
-    return columns.span.fetch(kDtype, row.residual);
+    return columns.span.fetch(dtype, row.residual);
   }
 
   KITCHEN_DEVICE void store(const Row& row, const Columns& columns, const typename Span::Raw& fetched,
                             Packed<float, N> sums) const {
     if (!row.out) return;
-    const auto bias = Span::widen(output.bias_dtype, columns.bias), residual = Span::widen(kDtype, fetched);
+    const auto bias = Span::widen(output.bias_dtype, columns.bias), residual = Span::widen(dtype, fetched);
 #pragma unroll
     for (int i = 0; i < N; ++i) sums[i] = sums[i] + bias[i] + residual[i];
-    columns.span.write(kDtype, row.out, sums);
+    columns.span.write(dtype, row.out, sums);
   }
 };
 

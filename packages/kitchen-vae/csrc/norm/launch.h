@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "norm_args.h"
-#include "tensors.h"
+#include "common/tensors.h"
+#include "norm/args.h"
 
 namespace kitchen::vae {
 
@@ -49,66 +49,104 @@ void launch_sweep(const Queue& queue, const char* image, const std::string& name
   }
 }
 
-// `moments` holds two floats for each frame, each of its moment_blocks() and each channel.
-inline void group_stats(const Queue& queue, Strided x, Axes shape, Dtype dtype, Address moments,
-                        Address stats, int groups, float epsilon) {
+struct StatsCall {
+  Strided x;
+  Axes shape;
+  Dtype dtype;
+  Address moments;  // two floats for each frame, each of its moment_blocks() and each channel
+  Address stats;
+  int groups;
+  bool across_frames;
+  float epsilon;
+};
+
+inline void group_stats(const Queue& queue, const StatsCall& call) {
+  const Axes& shape = call.shape;
   const Sweep sweep = moments_sweep(shape);
-  const int frame_blocks = sweep.frame_blocks.value;
   const i64 frames = shape[0] * shape[2];
   launch_sweep(queue, "norm_stats", "moments", shape[0],
-               MomentsArgs{sweep, volume_of(x, dtype), moments, dtype, int(frames * frame_blocks - 1)});
+               MomentsArgs{sweep, volume_of(call.x, call.dtype), call.moments, call.dtype,
+                           int(frames * sweep.frame_blocks.value - 1)});
 
-  StatsArgs args = {moments,
-                    stats,
-                    sweep.channels,
-                    sweep.pixels,
-                    sweep.block_pixels,
-                    frame_blocks,
-                    Divisor::of(groups),
-                    Divisor::of(shape[1] / groups),
-                    0,
-                    epsilon};
-  constexpr i64 kShare = 1 << 18;
-  for (i64 first = 0; first < frames * groups; first += kShare) {
+  StatsArgs args = {
+      .moments = call.moments,
+      .stats = call.stats,
+      .channels = sweep.channels,
+      .pixels = sweep.pixels,
+      .block_pixels = sweep.block_pixels,
+      .frames = call.across_frames ? int(shape[2]) : 1,
+      .frame_blocks = sweep.frame_blocks,
+      .groups = Divisor::of(call.groups),
+      .group_channels = Divisor::of(shape[1] / call.groups),
+      .epsilon = call.epsilon,
+  };
+  const i64 count = frames / args.frames * call.groups, share = greater(1, (1 << 18) / args.frames);
+  for (i64 first = 0; first < count; first += share) {
     args.first_block = int(first);
-    queue.launch({"norm_stats", "group_stats", {lesser(kShare, frames * groups - first)}, kNormThreads},
-                 args);
+    queue.launch({"norm_stats", "group_stats", {lesser(share, count - first)}, kNormThreads}, args);
   }
 }
 
-// RMS norm if `groups` is 0. `pad` is (left, right, top, bottom, front).
-inline void normalize(const Queue& queue, Strided x, Axes shape, Dtype dtype, Strided out, Typed weight,
-                      Typed bias, Address stats, int groups, float epsilon, std::array<int, 5> pad, bool silu,
-                      bool zero_pad) {
-  const auto [left, right, top, bottom, front] = pad;
-  const Axes padded = {shape[0], shape[1], front + shape[2], top + shape[3] + bottom,
+// A norm's weight or bias, its dtype, and whether each batch item has its own.
+using PerChannel = std::tuple<Address, Dtype, bool>;
+
+// `frames` is 0 if they share their statistics.
+inline AffineArgs affine_of(const PerChannel& weight, const PerChannel& bias, Address stats, int groups,
+                            int channels, int frames) {
+  const auto vector = [&](const PerChannel& given) {
+    const auto& [data, dtype, by_item] = given;
+    return ChannelVector{data, dtype, by_item ? channels : 0};
+  };
+  return {vector(weight),
+          vector(bias),
+          stats,
+          greater(frames, 1) * groups,
+          frames ? groups : 0,
+          Divisor::of(stats ? channels / groups : 1)};
+}
+
+struct NormCall {
+  Strided x, out;
+  Axes shape;
+  Dtype dtype;
+  PerChannel weight, bias;
+  bool rms;
+  float epsilon;  // for RMS norm
+  Address stats;  // for GroupNorm; null leaves the norm out
+  int groups;
+  bool across_frames, silu;
+  std::array<int, 6> pad;  // left, right, top, bottom, front, back
+  int border;
+  bool replicate_frames;
+};
+
+inline void normalize(const Queue& queue, const NormCall& call) {
+  const Axes& shape = call.shape;
+  const auto [left, right, top, bottom, front, back] = call.pad;
+  const Axes padded = {shape[0], shape[1], front + shape[2] + back, top + shape[3] + bottom,
                        left + shape[4] + right};
   // Longer blocks spread the cost of loading the weights, once there are enough to fill the device.
   const i64 runs = padded[0] * padded[1] * padded[2] * padded[3] * padded[4] / run_length(shape[1]);
   const i64 full_rounds = runs / (kNormThreads * kPixelsInFlight * 16 * queue.hardware().multiprocessors);
   const NormArgs args = {
       .sweep = plan_sweep(padded, int(std::clamp<i64>(full_rounds, 1, 4)), 1 << 30),
-      .x = volume_of(x, dtype),
-      .out = volume_of(out, dtype),
-      .weight = std::get<0>(weight),
-      .bias = std::get<0>(bias),
-      .stats = stats,
-      .dtype = dtype,
-      .weight_dtype = std::get<1>(weight),
-      .bias_dtype = std::get<1>(bias),
-      .groups = groups,
-      .group_channels = Divisor::of(stats ? shape[1] / groups : 1),
+      .x = volume_of(call.x, call.dtype),
+      .out = volume_of(call.out, call.dtype),
+      .affine = affine_of(call.weight, call.bias, call.stats, call.groups, int(shape[1]),
+                          call.across_frames ? 0 : int(shape[2])),
+      .dtype = call.dtype,
       .frames = int(shape[2]),
       .height = int(shape[3]),
       .width = int(shape[4]),
       .front = front,
       .top = top,
       .left = left,
-      .silu = silu,
-      .zero_pad = zero_pad,
-      .epsilon = epsilon,
+      .border = Border(call.border),
+      .silu = call.silu,
+      .replicate_frames = call.replicate_frames,
+      .epsilon = call.epsilon,
   };
-  launch_sweep(queue, "norm", groups ? "group_norm" : "rms_norm", shape[0], args);
+  launch_sweep(queue, "norm", call.rms ? "rms_norm" : "group_norm", shape[0], args);
 }
 
 }  // namespace kitchen::vae

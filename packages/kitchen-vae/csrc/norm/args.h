@@ -1,8 +1,8 @@
 // The arguments of the norm kernels.
 #pragma once
 
+#include "common/volume.h"
 #include "kitchen/divisor.h"
-#include "volume.h"
 
 namespace kitchen::vae {
 
@@ -40,23 +40,40 @@ struct MomentsArgs {
 struct StatsArgs {
   const Moments* moments;
   float* stats;  // [frame][group]: mean, 1 / sqrt(variance + epsilon)
-  int channels, pixels, block_pixels, frame_blocks;
-  Divisor groups, group_channels;
+  int channels, pixels, block_pixels;
+  int frames;  // that one statistic spans
+  Divisor frame_blocks, groups, group_channels;
   int first_block;
   float epsilon;
 };
 
+// A norm's weight or bias. Its data may be null.
+struct ChannelVector {
+  const u8* data;
+  Dtype dtype;
+  int item_elements;  // 0 if the batch shares it
+};
+
+struct AffineArgs {
+  ChannelVector weight, bias;
+  const float* stats;  // GroupNorm's, or null
+  // From one batch item's statistics to the next's, and from one frame's.
+  int item_stats, frame_stats;
+  Divisor group_channels;
+};
+
+// What padding puts around a frame. kitchen_core/_ops/vae/norm_reference.py has the same values.
+enum class Border : int { mirror, zeros, replicate };
+
 struct NormArgs {
   Sweep sweep;  // of the output
   Volume x, out;
-  const u8 *weight, *bias;
-  const float* stats;  // for GroupNorm; null leaves the norm out
-  Dtype dtype, weight_dtype, bias_dtype;
-  int groups;
-  Divisor group_channels;
+  AffineArgs affine;
+  Dtype dtype;
   int frames, height, width;  // of x
   int front, top, left;
-  int silu, zero_pad;
+  Border border;
+  int silu, replicate_frames;
   float epsilon;  // for RMS norm
 };
 

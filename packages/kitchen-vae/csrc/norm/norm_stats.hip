@@ -1,9 +1,10 @@
-// GroupNorm's statistics, in two steps: each block's moments by channel, then each frame's by group.
+// GroupNorm's statistics, in two steps: each block's moments by channel, then each frame's by group, or each
+// batch item's.
 //
 // No sum of raw squares is formed, so a mean far from zero costs no precision. A thread measures from the
 // first value that it sees, and moments are merged about their common mean. The order of all sums follows
 // from the frame's shape alone.
-#include "norm_sweep.h"
+#include "norm/sweep.h"
 
 namespace kitchen::vae {
 namespace {
@@ -98,23 +99,26 @@ KITCHEN_DEVICE float block_sum(float value, float (&waves)[kNormThreads / kWaveS
 
 KITCHEN_SWEEP_KERNELS(moments, block_moments, MomentsArgs)
 
-// One block for each group of each frame.
+// One block for each statistic.
 KITCHEN_KERNEL(group_stats, kNormThreads, 1, StatsArgs) {
   const u32 index = args.first_block + block_x();
-  u32 frame = index;
+  u32 span = index;
   const int group_channels = args.group_channels.value,
-            first_channel = args.groups.take(frame) * group_channels;
-  const Moments* parts = args.moments + i64(frame) * args.frame_blocks * args.channels + first_channel;
+            first_channel = args.groups.take(span) * group_channels,
+            blocks = args.frames * args.frame_blocks.value;
+  const Moments* parts = args.moments + i64(span) * blocks * args.channels + first_channel;
   const auto total = [&](float (&waves)[kNormThreads / kWaveSize], auto term) KITCHEN_INLINE {
     float sum = 0;
 #pragma unroll 4
-    for (int i = thread_index(); i < args.frame_blocks * group_channels; i += kNormThreads) {
+    for (int i = thread_index(); i < blocks * group_channels; i += kNormThreads) {
       u32 block = i;
       const int channel = args.group_channels.take(block);
-      const int count = lesser(args.block_pixels, args.pixels - int(block) * args.block_pixels);
+      u32 frame = block;
+      const int count =
+          lesser(args.block_pixels, args.pixels - args.frame_blocks.take(frame) * args.block_pixels);
       sum += term(parts[i64(block) * args.channels + channel], float(count));
     }
-    return block_sum(sum, waves) / (float(args.pixels) * float(group_channels));
+    return block_sum(sum, waves) / (float(args.pixels) * float(args.frames * group_channels));
   };
 
   static KITCHEN_SHARED float waves[2][kNormThreads / kWaveSize];

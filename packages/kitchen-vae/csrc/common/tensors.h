@@ -4,8 +4,9 @@
 #include <array>
 #include <tuple>
 
+#include "common/filters.h"
+#include "common/volume.h"
 #include "kitchen/host/bindings.h"
-#include "volume.h"
 
 namespace kitchen::vae {
 
@@ -20,6 +21,11 @@ inline Volume volume_of(const Strided& tensor, Dtype dtype) {
   const auto& [data, strides] = tensor;
   const i64 size = size_of(dtype);
   return {data, strides[0] * size, strides[2] * size, strides[3] * size, strides[4] * size};
+}
+
+inline Filters filters_of(const Strided& tensor, Dtype dtype) {
+  const auto& [data, strides] = tensor;
+  return {data, dtype, strides[0], strides[1], strides[2], strides[3], strides[4]};
 }
 
 inline std::string suffix_of(Dtype dtype) {

@@ -4,11 +4,11 @@
 // the order of a filter in memory. Axes are numbered frame, row, column.
 #pragma once
 
+#include "common/filters.h"
+#include "common/volume.h"
 #include "kitchen/divisor.h"
-#include "kitchen/hopper/tensor_map.h"
 #include "kitchen/tile/matrix.h"
 #include "kitchen/tile/shape.h"
-#include "volume.h"
 
 namespace kitchen::vae {
 
@@ -60,32 +60,13 @@ constexpr TileShape kConvTiles[] = {
     {256, 32, 64, 64, 32},
 };
 
-// On Hopper a tile's pixels are a patch of one frame. A stage holds 32 channels of that patch, with the rows
-// below it that up to three taps of R need, and those taps' weights.
-struct PatchTile {
-  static constexpr int kDepthBytes = 64, kMostTaps = 3, kWidest = 32, kThreads = 384;
-  int pixels, filters, stages;
+constexpr int kFoldThreads = 256;
 
-  // Whether filters are staged in the order that gives a lane runs of eight. That takes a multiple of 32.
-  KITCHEN_SHARED_CODE bool shuffled() const { return filters > 32; }
-  KITCHEN_SHARED_CODE int staged_pixels() const { return pixels + (kMostTaps - 1) * kWidest; }
-  KITCHEN_SHARED_CODE int shared_bytes() const {
-    return stages * (staged_pixels() + kMostTaps * filters) * kDepthBytes + 1024;
-  }
-};
-
-constexpr PatchTile kPatchTiles[] = {{256, 128, 5}, {256, 96, 5}, {128, 128, 6}, {128, 64, 8}, {128, 32, 12}};
-
-struct PatchArgs {
-  hopper::TensorMap x, weight;
-  ConvGeometry geometry;
-  ConvOutput output;
-  int channel_bytes;
-  int stage_taps, stage_bytes;
-  int out_height, out_width;
-  int width_log2;                         // of a patch
-  Divisor columns, across, down, frames;  // the digits of a tile's index, lowest first
-  int tiles, blocks;
+struct FoldArgs {
+  Filters weight;
+  u16* folded;  // (4, K, T, 2, 2, C)
+  Divisor channels, frames;
+  int count;  // K * T * C
 };
 
 }  // namespace kitchen::vae

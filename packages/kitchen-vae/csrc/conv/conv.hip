@@ -1,15 +1,14 @@
 // 3-D convolution as an implicit product on the tile core. A block owns one tile.
 // Needs: f16 bf16
-#include "conv_epilogue.h"
-#include "conv_gather.h"
+#include "conv/epilogue.h"
+#include "conv/gather.h"
 #include "kitchen/tile/matrix_source.h"
 #include "kitchen/tile/product.h"
 
 namespace kitchen::vae {
 namespace {
 
-template <Element E>
-struct Epilogue : ConvEpilogue<E, Mma::kLaneColumns> {
+struct Epilogue : ConvEpilogue<Mma::kLaneColumns> {
   const ConvArgs& args;
 
   KITCHEN_DEVICE auto row(int m) const {
@@ -29,7 +28,9 @@ KITCHEN_DEVICE void convolve(const ConvArgs& args) {
   MatrixSource<typename Product::RightStaging> right(args.weight, first_column, args.depth_bytes);
   Product product;
   product.accumulate(left, right, right.steps(args.depth_bytes));
-  product.finish(Epilogue<E>{{args.output, args.output.filters % 8 == 0}, args}, first_row, first_column);
+  constexpr Dtype kDtype = E == Element::f16 ? Dtype::f16 : Dtype::bf16;
+  product.finish(Epilogue{{args.output, kDtype, args.output.filters % 8 == 0}, args}, first_row,
+                 first_column);
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kitchen/floats.h"
-#include "norm_args.h"
+#include "norm/args.h"
 
 namespace kitchen::vae {
 

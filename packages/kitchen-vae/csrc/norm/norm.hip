@@ -1,19 +1,18 @@
 // out = pad(silu(norm(x) * weight + bias)), for GroupNorm and for RMS norm over a pixel's channels.
 //
-// Threads sweep the output, and a mirrored pixel is computed again from its source. A thread keeps its
+// Threads sweep the output, and a pixel of the padding is computed again from its source. A thread keeps its
 // channels, so their weights stay in registers.
-#include "norm_sweep.h"
+#include "norm/affine.h"
 
 namespace kitchen::vae {
 namespace {
 
 using PixelSums = Packed<float, kPixelsInFlight>;
 
-KITCHEN_DEVICE float silu(float x) { return x * fast_rcp(1 + fast_exp2(x * -1.44269504f)); }
-
-KITCHEN_DEVICE int mirrored(int index, int extent) {
-  index = greater(index, -index);
-  return lesser(index, 2 * (extent - 1) - index);
+// Where the padding comes from. `mirror` is all ones, or else zero to replicate the edge.
+KITCHEN_DEVICE int source_of(int index, int extent, int mirror) {
+  index = greater(index, -index & mirror);
+  return lesser(index, extent - 1 + ((extent - 1 - index) & mirror));
 }
 
 // Adds up the sums of each pixel's threads: by shuffles as far as their number is a power of two, and then
@@ -39,46 +38,18 @@ KITCHEN_DEVICE PixelSums sum_over_runs(PixelSums sums, int runs, int row, int tu
   return sums;
 }
 
-// y = (x - mean) * scale + bias, for a thread's channels. It issues all of its loads before it uses one.
-template <int N>
-struct Affine {
-  Packed<float, N> mean, scale, bias;
-
-  // `stats` are the frame's, or null.
-  KITCHEN_DEVICE Affine(const NormArgs& args, const float* stats, int channel) {
-    RawRun<N> weights, biases;
-    if (args.weight) weights.read(args.weight_dtype, args.weight + channel * size_of(args.weight_dtype));
-    if (args.bias) biases.read(args.bias_dtype, args.bias + channel * size_of(args.bias_dtype));
-#pragma unroll
-    for (int i = 0; i < N; ++i) mean[i] = 0, scale[i] = 1;
-    if (stats) {
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        u32 group = channel + i;
-        args.group_channels.take(group);
-        const auto pair = load<Packed<float, 2>>(stats + 2 * group);
-        mean[i] = pair[0], scale[i] = pair[1];
-      }
-    }
-    bias = biases.widen(args.bias_dtype);
-    if (!args.weight) return;
-    const auto weight = weights.widen(args.weight_dtype);
-#pragma unroll
-    for (int i = 0; i < N; ++i) scale[i] *= weight[i];
-  }
-};
-
 template <int N, bool Rms>
 KITCHEN_DEVICE void normalize(const NormArgs& args, Dtype dtype) {
   using Run = Packed<float, N>;
   const Sweep& sweep = args.sweep;
   Walker<N> walker(sweep, sweep.first_block + block_x());
-  const int frame = walker.frame - args.front, channel_bytes = walker.channel * size_of(dtype);
+  const int frame = source_of(walker.frame - args.front, args.frames, 0),
+            channel_bytes = walker.channel * size_of(dtype);
   u8* out = args.out.at(walker.item, walker.frame, 0, 0) + channel_bytes;
   const auto target = [&](const Walker<N>& at) KITCHEN_INLINE {
     return out + (at.y * args.out.row_bytes + at.x * args.out.pixel_bytes);
   };
-  if (frame < 0) {
+  if (!args.replicate_frames && frame != walker.frame - args.front) {
     for (; walker.here(); walker.advance()) write_run<N>(dtype, target(walker), {});
     return;
   }
@@ -88,21 +59,21 @@ KITCHEN_DEVICE void normalize(const NormArgs& args, Dtype dtype) {
   // The walker runs a round ahead, at the loads; this one follows it, at the stores.
   Walker<N> follower = walker;
   bool inside[kPixelsInFlight];
+  const int mirror = -(args.border == Border::mirror);
   const auto fetch = [&]() KITCHEN_INLINE {
 #pragma unroll
     for (int p = 0; p < kPixelsInFlight; ++p, walker.advance()) {
       const int y = walker.y - args.top, x = walker.x - args.left;
-      inside[p] =
-          walker.here() && (!args.zero_pad || (u32(y) < u32(args.height) && u32(x) < u32(args.width)));
-      const u32 source_y = mirrored(y, args.height), source_x = mirrored(x, args.width);
+      inside[p] = walker.here() &&
+                  (args.border != Border::zeros || (u32(y) < u32(args.height) && u32(x) < u32(args.width)));
+      const u32 source_y = source_of(y, args.height, mirror), source_x = source_of(x, args.width, mirror);
       raw[p] = {};
       if (inside[p])
         raw[p].read(dtype, source + (source_y * args.x.row_bytes + source_x * args.x.pixel_bytes));
     }
   };
   fetch();
-  const i64 first_stat = (i64(walker.item) * args.frames + frame) * args.groups * 2;
-  const Affine<N> affine(args, !Rms && args.stats ? args.stats + first_stat : nullptr, walker.channel);
+  const Affine<N> affine(args.affine, !Rms && args.affine.stats, walker.item, frame, walker.channel);
 
 #pragma unroll 1
   for (int turn = 0;; turn ^= 1) {
@@ -127,10 +98,8 @@ KITCHEN_DEVICE void normalize(const NormArgs& args, Dtype dtype) {
                                (squares[p] - squares[p]);
 #pragma unroll
           for (int i = 0; i < N; ++i) values[i] = fma(values[i] * factor, affine.scale[i], affine.bias[i]);
-        } else if (args.stats) {
-#pragma unroll
-          for (int i = 0; i < N; ++i)
-            values[i] = fma(values[i] - affine.mean[i], affine.scale[i], affine.bias[i]);
+        } else if (args.affine.stats) {
+          values = affine(values);
         }
         if (args.silu) {
 #pragma unroll

@@ -1,7 +1,7 @@
 // A source, for tile/product.h, whose rows are the input windows of output pixels, read in place.
 #pragma once
 
-#include "conv_args.h"
+#include "conv/args.h"
 #include "kitchen/platform.h"
 
 namespace kitchen::vae {

@@ -1,0 +1,67 @@
+// The launcher of Hopper's convolution kernels.
+#pragma once
+
+#include <cstdlib>
+
+#include "common/tensors.h"
+#include "hopper/plan.h"
+#include "kitchen/hopper/make_tensor_map.h"
+
+namespace kitchen::vae::hopper {
+
+inline TensorMap describe_weight(const Queue& queue, const Matrix& weight, const PatchTile& tile) {
+  const i64 pitch = weight.row_bytes, filters = weight.rows;
+  const auto map = [&](std::initializer_list<Axis> axes) {
+    return make_tensor_map(queue.driver(), weight.data, pitch, PatchTile::kDepthBytes, axes);
+  };
+  if (!tile.shuffled()) return map({{filters, pitch, tile.filters}});
+  // Row 8 j + 2 c + e of each 32 in shared memory is filter 8 c + 2 j + e.
+  return map(
+      {{2, pitch, 2}, {4, 8 * pitch, 4}, {4, 2 * pitch, 4}, {filters / 32, 32 * pitch, tile.filters / 32}});
+}
+
+inline void launch(const Queue& queue, const ConvProblem& problem, Dtype dtype, int tile, const Volume& x,
+                   const ConvGeometry& geometry, const Matrix& weight, const ConvOutput& output,
+                   const Int8Scaling& scaling = {}) {
+  constexpr int kDepth = PatchTile::kDepthBytes;
+  const PatchTile& shape = kPatchTiles[tile];
+  const Patches patches = plan_patches(shape, problem);
+  const int taps = stage_taps(problem);
+  const int width = 1 << patches.width_log2, height = shape.pixels / width + taps - 1;
+  const int *extents = geometry.extents, *strides = geometry.strides;
+  const i64 steps = problem.taps() / taps * ceil_div<i64>(problem.channel_bytes(), kDepth);
+  // The stride of an axis of one element means nothing, but must be valid all the same.
+  const auto axis = [](i64 extent, i64 bytes, int box = 1, int step = 1) {
+    return Axis{extent, extent > 1 ? bytes : 16, box, step};
+  };
+  const PatchArgs args = {
+      .x = make_tensor_map(queue.driver(), x.data, problem.channel_bytes(), kDepth,
+                           {axis(extents[2], x.pixel_bytes, width, strides[2]),
+                            axis(extents[1], x.row_bytes, height, strides[1]),
+                            axis(extents[0], x.frame_bytes), axis(problem.out[0], x.batch_bytes)}),
+      .weight = describe_weight(queue, weight, shape),
+      .geometry = geometry,
+      .output = output,
+      .scaling = scaling,
+      .channel_bytes = int(problem.channel_bytes()),
+      .stage_taps = taps,
+      .stage_bytes = (width * height + taps * shape.filters) * kDepth,
+      .out_height = int(problem.out[3]),
+      .out_width = int(problem.out[4]),
+      .width_log2 = patches.width_log2,
+      .columns = Divisor::of(patches.columns),
+      .across = Divisor::of(patches.across),
+      .down = Divisor::of(patches.down),
+      .frames = Divisor::of(problem.out[2]),
+      .tiles = int(patches.tiles),
+      .blocks = int(lesser<i64>(patches.tiles, queue.hardware().multiprocessors)),
+      // In a shorter tile the first group could get a whole tile ahead, which the barrier cannot count.
+      .lag = steps > shape.stages && std::getenv("TUNE_LAG") ? std::atoi(std::getenv("TUNE_LAG")) : 0,
+  };
+  const std::string kernel = problem.element == Element::i8
+                                 ? "conv_hopper_i8" + suffix_of(dtype)
+                                 : "conv_hopper" + suffix_of(dtype) + "_" + std::to_string(tile);
+  queue.launch({"conv_hopper", kernel, {args.blocks}, PatchTile::kThreads, shape.shared_bytes()}, args);
+}
+
+}  // namespace kitchen::vae::hopper
