@@ -93,7 +93,7 @@ def archs(session: nox.Session) -> None:
     """Compile the 17 RDNA targets and the 3 generic ones. Fails on scratch or a broken budget."""
     env = environment.shared()
     env.install_packages(["kitchen-core", *KERNEL_PACKAGES], AMD_TARGETS)
-    breaches = budgets.check({name: env.build_folder(name) / "code" for name in KERNEL_PACKAGES}, AMD_TARGETS)
+    breaches = budgets.check([env.build_folder(name) / "code" for name in KERNEL_PACKAGES])
     if breaches:
         session.error("\n" + "\n".join(breaches))
 

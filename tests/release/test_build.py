@@ -198,12 +198,22 @@ def test_a_damaged_archive_gives_no_code(archive, damage, message, monkeypatch):
         code_archive.read(path, "gfx1200")
 
 
-def test_scratch_and_broken_budgets_are_caught(compile_in, monkeypatch):
+def test_scratch_and_broken_loose_or_missing_budgets_are_caught(compile_in, targets, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     budgets = importlib.import_module("tools.budgets")
     small, large = compile_in("small", 2).parent, compile_in("large", 4096).parent
-    assert budgets.check({"wheel": small}, ["gfx1100"]) == []
-    assert budgets.check({"wheel": small}, ["gfx1201"]) == ["gfx1201: no kernel was compiled"]
-    assert "gfx1100: pick/pick uses scratch" in budgets.check({"wheel": large}, ["gfx1100"])[0]
-    monkeypatch.setattr(budgets, "BUDGETS", {"pick/*": budgets.Budget(1, -1, 17)})
-    assert len(budgets.check({"wheel": small}, ["gfx1100"])) == 3
+    for folder in (small, large):
+        targets.write_index(folder / "index.json", {"gfx1100": ["pick"]})
+
+    def check(folder, *budget):
+        monkeypatch.setattr(budgets, "BUDGETS", {"pick/*": budgets.Budget(*budget)} if budget else {})
+        return budgets.check([folder])
+
+    vgprs = budgets.read(small)["gfx1100"]["pick/pick"]["vgprs"]
+    assert check(small, vgprs, 0, 16) == []
+    assert len(check(small, vgprs - 1, -1, 17)) == 3
+    assert ["is loose" in breach for breach in check(small, 2 * vgprs, 16, 16)] == [True, True]
+    assert "pick/pick has no budget; it takes Budget(vgprs=" in check(small)[0]
+    assert "gfx1100: pick/pick uses scratch" in check(large)[0]
+    targets.write_index(small / "index.json", {"gfx1201": []})
+    assert check(small) == ["gfx1201: no kernel was compiled"]

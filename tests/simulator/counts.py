@@ -1,4 +1,4 @@
-"""Prints what each kernel executes in the simulator, and fails if a workload is over its budget."""
+"""Prints what each kernel executes in the simulator, and fails unless each workload meets its budget."""
 
 import argparse
 import fnmatch
@@ -45,22 +45,24 @@ def main() -> int:
         workload = table[name]
         for target in options.targets.split(",") if options.targets else workload.targets:
             budget = workload.budgets.get(target)
-            if options.model and not budget:
+            if options.model and not (budget and target in workloads.WITH_MATRIX_UNIT):
                 continue
             torch.manual_seed(0)
             reports = count(target, workload.call, workload.multiprocessors)
             if not options.model:
                 _print(name, reports, options)
+            if not budget and target in workload.targets:
+                breaches.append(f"{name} on {target}: it has no budget")
             if budget:
                 busiest = budgeted[name, target] = max(
-                    reports, key=lambda report: report.launch.counts.matrix
+                    reports, key=lambda report: (report.launch.counts.matrix, report.launch.counts.vector)
                 )
                 breaches += [f"{name} on {target}: {breach}" for breach in budget.breaches(busiest)]
     if options.model:
         with_matrix_loop = {key: r for key, r in budgeted.items() if r.loop and r.loop.counts.matrix}
         print(tables.markdown(with_matrix_loop))
     for breach in breaches:
-        print(f"over budget: {breach}", file=sys.stderr)
+        print(f"budget: {breach}", file=sys.stderr)
     return bool(breaches)
 
 

@@ -7,7 +7,7 @@ from simulator import Report, simulate
 from simulator.checks.compiler import code_object
 from simulator.module import Module
 from simulator.timing import tables
-from simulator.workloads import Budget
+from simulator.workloads import Budget, LaunchBudget
 
 
 @pytest.fixture
@@ -65,6 +65,17 @@ def test_a_budget_holds_at_its_limits_and_no_further(gemm):
         tighter = limits | {name: limit + (0.1 if name == "waves_per_simd" else -0.1)}
         assert len(list(Budget(**tighter).breaches(gemm))) == 1
     assert list(Budget(**limits).breaches(Report(gemm.launch, None)))
+
+
+def test_a_budget_more_than_a_fifth_above_the_count_is_loose(gemm):
+    vector, lds = gemm.per_matrix("vector"), gemm.per_matrix("lds")
+    conflicts = gemm.loop.counts.bank_conflicts
+    assert not list(Budget(1.19 * vector, 1.19 * lds, conflicts).breaches(gemm))
+    loose = list(Budget(1.21 * vector, 1.21 * lds, conflicts).breaches(gemm))
+    assert ["is loose" in breach for breach in loose] == [True, True]
+    total = gemm.launch.counts.vector + gemm.launch.counts.matrix
+    breaches = [len(list(LaunchBudget(factor * total).breaches(gemm))) for factor in (0.99, 1, 1.19, 1.21)]
+    assert breaches == [1, 0, 0, 1]
 
 
 def test_the_models_tables(gemm):

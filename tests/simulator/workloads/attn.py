@@ -1,7 +1,7 @@
 import torch
 
 import kitchen_core as ck
-from simulator.workloads import Budget, Workload
+from simulator.workloads import Budget, Workload, launch_budgets
 
 
 def tokens(length=256, heads=4):
@@ -17,15 +17,18 @@ def sparse():
     ck.sol_attn(tokens(256, 1), tokens(8192, 1), tokens(8192, 1), tau=0.5)
 
 
-# The LDS limits are the counts of comfy-kitchen 0.2.44. The vector ones are a little above ours, and far
-# below its 6.0 and 8.6 for dense attention and 11.5 and 12.1 for sparse.
 WORKLOADS = [
-    Workload("rope", lambda: ck.apply_rope(tokens(), tokens(), torch.randn(1, 256, 1, 64, 2, 2))),
+    Workload(
+        "rope",
+        lambda: ck.apply_rope(tokens(), tokens(), torch.randn(1, 256, 1, 64, 2, 2)),
+        budgets=launch_budgets(109000, 93000, 91000),
+    ),
     Workload(
         "int8_attention",
         dense,
         budgets={
-            "gfx1201": Budget(vector_per_matrix=3.4, lds_per_matrix=38 / 64, waves_per_simd=8),
+            "gfx1030": Budget(vector_per_matrix=0.28, lds_per_matrix=0.018, waves_per_simd=4),
+            "gfx1201": Budget(vector_per_matrix=2.95, lds_per_matrix=38 / 64, waves_per_simd=8),
             "gfx1100": Budget(vector_per_matrix=3.9, lds_per_matrix=69 / 64, waves_per_simd=8),
         },
     ),
@@ -33,8 +36,9 @@ WORKLOADS = [
         "sol_attn",
         sparse,
         budgets={
-            "gfx1201": Budget(vector_per_matrix=3.4, lds_per_matrix=68 / 64, waves_per_simd=7),
-            "gfx1100": Budget(vector_per_matrix=3.9, lds_per_matrix=98 / 64, waves_per_simd=7),
+            "gfx1030": Budget(vector_per_matrix=0.28, lds_per_matrix=0.02, waves_per_simd=4),
+            "gfx1201": Budget(vector_per_matrix=2.95, lds_per_matrix=0.66, waves_per_simd=7),
+            "gfx1100": Budget(vector_per_matrix=3.9, lds_per_matrix=1.18, waves_per_simd=7),
         },
     ),
 ]

@@ -1,7 +1,7 @@
 import torch
 
 import kitchen_core as ck
-from simulator.workloads import WITH_MATRIX_UNIT, Budget, Workload
+from simulator.workloads import Workload, launch_budgets, loop_budgets
 
 M, N, K = 512, 512, 3072
 
@@ -16,18 +16,22 @@ def fp8():
     ck.scaled_mm_fp8(a, b.t(), torch.tensor(1.0), torch.tensor(1.0), out_dtype=torch.bfloat16)
 
 
-def fp16():
-    ck.fp16_linear(torch.randn(M, K).half(), torch.randn(N, K).half())
-
-
-def budgets(gfx1201, gfx1100):
-    """Each is (vector, LDS) instructions for a matrix one. The LDS limits are comfy-kitchen's counts."""
-    return {"gfx1201": Budget(*gfx1201, waves_per_simd=4), "gfx1100": Budget(*gfx1100, waves_per_simd=4)}
+def halves(dtype):
+    ck.fp16_linear(torch.randn(M, K).to(dtype), torch.randn(N, K).to(dtype))
 
 
 WORKLOADS = [
-    Workload("int8", int8, budgets=budgets((0.35, 30 / 64), (0.6, 56 / 64))),
-    Workload("int8-one-row", lambda: int8(1)),
-    Workload("fp8", fp8, WITH_MATRIX_UNIT, budgets=budgets((0.35, 30 / 64), (6, 56 / 32))),
-    Workload("fp16", fp16, WITH_MATRIX_UNIT, budgets=budgets((0.35, 32 / 32), (0.6, 56 / 32))),
+    Workload("int8", int8, budgets=loop_budgets((0.005, 0.016), (0.16, 0.62), (0.125, 0.36))),
+    Workload("int8-one-row", lambda: int8(1), budgets=launch_budgets(49000, 47000, 46000)),
+    Workload("fp8", fp8, budgets=loop_budgets((0.096, 0.016), (6, 1.25), (0.125, 0.36))),
+    Workload(
+        "fp16",
+        lambda: halves(torch.float16),
+        budgets=loop_budgets((0.005, 0.016), (0.32, 1.25), (0.25, 0.72)),
+    ),
+    Workload(
+        "bf16",
+        lambda: halves(torch.bfloat16),
+        budgets=loop_budgets((0.052, 0.008), (0.32, 1.25), (0.25, 0.72)),
+    ),
 ]

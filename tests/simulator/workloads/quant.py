@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 import kitchen_core as ck
-from simulator.workloads import RDNA, Workload
+from simulator.workloads import RDNA, Workload, above, apart, too_few_waves
 
 ROWS = 24
 E4M3 = torch.float8_e4m3fn
@@ -29,20 +29,19 @@ class StreamBudget:
         launch, counts = report.launch, report.launch.counts
         waves = math.prod(launch.grid) * math.prod(launch.block) / 32
         moved = counts.bytes_read + counts.bytes_written
-        for name, found, limit in [
-            ("vector instructions an element", counts.vector * 32 / self.elements, self.vector),
-            # Scales are read too, and the idle lanes of a block's last wave read copies.
-            ("bytes read an element", counts.bytes_read / self.elements, self.bytes_read * 1.02 + 0.25),
-            # A wave may have one narrow access, for a scale.
-            ("accesses for each 16 bytes a lane", (counts.global_ - waves) * 32 * 16 / moved, 1.02),
-            # A wave that spans two rows may meet itself, once, as it gathers a row's statistic.
-            ("bank conflicts a wave", counts.bank_conflicts / waves, 1.5),
-            ("misaligned accesses", counts.misaligned, 0),
-        ]:
-            if found > limit:
-                yield f"{found:.3f} {name}, and at most {limit:g} are allowed"
-        if report.waves_per_simd < 8:
-            yield f"{report.waves_per_simd:g} waves a SIMD, and at least 8 are needed"
+        yield from apart("vector instructions an element", counts.vector * 32 / self.elements, self.vector)
+        # Scales are read too, and the idle lanes of a block's last wave read copies.
+        yield from above(
+            "bytes read an element", counts.bytes_read / self.elements, self.bytes_read * 1.02 + 0.25
+        )
+        # A wave may have one narrow access, for a scale.
+        yield from above(
+            "accesses for each 16 bytes a lane", (counts.global_ - waves) * 32 * 16 / moved, 1.02
+        )
+        # A wave that spans two rows may meet itself, once, as it gathers a row's statistic.
+        yield from above("bank conflicts a wave", counts.bank_conflicts / waves, 1.5)
+        yield from above("misaligned accesses", counts.misaligned, 0)
+        yield from too_few_waves(report, 8)
 
 
 def _workload(label, width, call, vector, bytes_read):
@@ -71,10 +70,10 @@ WORKLOADS = [
     _workload("fp8", 3072, lambda x: ck.quantize_per_tensor_fp8(x, _scale()), 21, 2),
     _workload("fp8-dequantize", 3072, lambda x: ck.dequantize_per_tensor_fp8(x.to(E4M3), _scale()), 14, 1),
     _workload("fp8-stochastic", 3072, lambda x: ck.stochastic_rounding_fp8(x, x.to(torch.uint8)), 15, 3),
-    _workload("rowwise", 5376, ck.quantize_int8_rowwise, 9, 2),
+    _workload("rowwise", 5376, ck.quantize_int8_rowwise, 8.5, 2),
     _workload("tensorwise", 3072, lambda x: ck.quantize_int8_tensorwise(x, 0.5), 10, 2),
     _workload("dequantize", 3072, lambda x: ck.dequantize_int8_simple_dtype(x.char(), x[:, :1], 2), 13, 1),
-    *(_workload("convrot", k, lambda x: _folded("none", x), 18, 2) for k in (3072, 5376, 7168, 8192, 14336)),
+    *(_workload("convrot", k, lambda x: _folded("none", x), 17, 2) for k in (3072, 5376, 7168, 8192, 14336)),
     _workload(
         "convrot-dequantize",
         3072,
@@ -82,7 +81,7 @@ WORKLOADS = [
         23,
         1,
     ),
-    _workload("gelu_tanh", 14336, lambda x: _folded("gelu_tanh", x), 25, 2),
+    _workload("gelu_tanh", 14336, lambda x: _folded("gelu_tanh", x), 24, 2),
     _workload("swiglu", 14336, lambda x: _folded("swiglu", x.repeat(1, 2)), 25, 4),
     _workload("situ", 8192, lambda x: _folded("situ", x.repeat(1, 2)), 50, 4),
     _workload("modulated", 5376, _modulated, 21, 4),
