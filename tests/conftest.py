@@ -7,7 +7,7 @@ import torch
 
 from backends import Backend
 from families import multiplies
-from kitchen_core._engine import dispatch, replay, selection, warning
+from kitchen_core._engine import dispatch, replay, selection, tuning, warning
 from kitchen_core._machine import discovery
 
 hypothesis.settings.register_profile(
@@ -36,6 +36,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # It would add launches to every simulated machine. Its own tests switch it on.
     os.environ["KITCHEN_FIRST_USE_CHECK"] = "0"
+    # The developer's own table would change which kernels run.
+    os.environ["KITCHEN_TUNING"] = os.path.join(os.devnull, "none")  # noqa: PTH118
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
 
@@ -125,5 +127,7 @@ def _restore_registry(monkeypatch):
         monkeypatch.setattr(discovery, name, dict(getattr(discovery, name)))
     monkeypatch.setattr(dispatch, "_kernel_choices", {})
     monkeypatch.setattr(dispatch, "failures", frozenset())
+    monkeypatch.setattr(type(tuning.current), "table", tuning.Table())
+    vars(tuning.current).clear()
     monkeypatch.setattr(replay, "_scripts", {})
     monkeypatch.setattr(warning, "_said", set())

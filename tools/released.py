@@ -3,6 +3,7 @@
 import re
 import subprocess
 from collections.abc import Iterator
+from typing import Any
 
 import griffe
 
@@ -24,9 +25,13 @@ def _is_only_a_move(breakage: griffe.Breakage) -> bool:
 def api_breakages() -> Iterator[str]:
     for module in _MODULES:
         # A kernel wheel's public names are core's, so aliases are followed into core.
-        options = {"search_paths": _SOURCES, "resolve_aliases": True, "resolve_external": True}
-        old = griffe.load_git(module, ref=RELEASED, repo=ROOT, allow_inspection=False, **options)
-        new = griffe.load(module, allow_inspection=False, **options)
+        options: dict[str, Any] = {
+            "resolve_aliases": True,
+            "resolve_external": True,
+            "allow_inspection": False,
+        }
+        old = griffe.load_git(module, ref=RELEASED, repo=ROOT, search_paths=_SOURCES, **options)
+        new = griffe.load(module, search_paths=_SOURCES, **options)
         for breakage in griffe.find_breaking_changes(old, new):
             if not _is_only_a_move(breakage):
                 yield breakage.explain()

@@ -42,6 +42,9 @@ class FakeMachine(platform.Platform):
     def runtime_library(self, device):
         return "none"
 
+    def driver(self, device):
+        return "no driver"
+
     def capturing(self, device):
         return self.in_capture
 

@@ -100,3 +100,17 @@ def test_memory_returns_to_its_level_after_a_hundred_shapes(gpu):
     for rows in range(1, 101):
         ck.int8_linear(torch.randn(rows * 37, 256, device="cuda"), weight, scale, convrot=True)
     assert torch.cuda.memory_allocated() == before
+
+
+def test_attention_is_available_only_where_it_would_be_chosen(simulated):
+    def answers():
+        return {ck.int8_attention_is_available(), ck.sol_attn_is_available()}
+
+    assert answers() == {True}
+    with ck.use_backend("eager"):
+        assert answers() == {False}
+    ck.set_backend_priority(["triton", "eager"])
+    assert answers() == {False}
+    ck.set_backend_priority(["hip"])
+    ck.disable_backend("hip")
+    assert answers() == {False}

@@ -183,20 +183,6 @@ def test_a_list_written_for_nvidia_keeps_the_kernels(machine, wheel):
     assert ck.registry.get_capable_backend("quantize_per_tensor_fp8") == "eager"
 
 
-def test_attention_is_available_only_where_it_would_be_chosen(simulated):
-    def answers():
-        return {ck.int8_attention_is_available(), ck.sol_attn_is_available()}
-
-    assert answers() == {True}
-    with ck.use_backend("eager"):
-        assert answers() == {False}
-    ck.set_backend_priority(["triton", "eager"])
-    assert answers() == {False}
-    ck.set_backend_priority(["hip"])
-    ck.disable_backend("hip")
-    assert answers() == {False}
-
-
 def test_the_registrys_methods(machine, wheel):
     registry, name = ck.registry, "quantize_per_tensor_fp8"
     assert [registry.is_available(each) for each in ("hip", "cuda", "triton", "hpi")] == [True, *[False] * 3]

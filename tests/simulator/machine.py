@@ -95,6 +95,9 @@ class Machine(platform.Platform):
     def runtime_library(self, device: Device) -> str:
         return native.library()._name
 
+    def driver(self, device: Device) -> str:
+        return "no driver"
+
     def capturing(self, device: Device) -> bool:
         return self.is_capturing
 

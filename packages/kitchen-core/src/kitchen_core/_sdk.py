@@ -1,13 +1,16 @@
 """The names that Kitchen's other wheels may use, beside the public ones and their own folder of `_ops`."""
 
 from kitchen_core._base import checks, torch_private
+from kitchen_core._base.bench_case import Case
 from kitchen_core._base.dtypes import DTYPE_CODES, FLOAT8S, FLOATS
+from kitchen_core._base.problem import Problem
 from kitchen_core._base.rounding import ceil_div, round_up
 from kitchen_core._base.variables import is_strict
 from kitchen_core._engine.calling import recording
 from kitchen_core._engine.dispatch import why_no_kernel, worth_calling
 from kitchen_core._engine.functions import public_functions
 from kitchen_core._engine.signature import signature
+from kitchen_core._engine.tuning import torch_always_wins, torch_wins
 from kitchen_core._engine.warning import warn_once
 from kitchen_core._machine import discovery, platform
 from kitchen_core._machine.device_option import Subparsers, add_device, chosen_device
@@ -34,10 +37,12 @@ __all__ = [
     "MAX_HEAD_DIM",
     "SCALE_FLOOR",
     "TOKEN_BUDGETS",
+    "Case",
     "Device",
     "Gpu",
     "Kernel",
     "Plugin",
+    "Problem",
     "Subparsers",
     "add_device",
     "ceil_div",
@@ -52,7 +57,9 @@ __all__ = [
     "require",
     "round_up",
     "signature",
+    "torch_always_wins",
     "torch_private",
+    "torch_wins",
     "warn_once",
     "why_no_kernel",
     "worth_calling",

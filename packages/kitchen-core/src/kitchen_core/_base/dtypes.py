@@ -13,3 +13,7 @@ DTYPE_CODES = {
     torch.float8_e4m3fn: 5,
     torch.float8_e5m2: 6,
 }
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -15,6 +15,7 @@ __all__ = ["tree_leaves", "tree_map_only"]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 is_functional_tensor: Callable[[Tensor], bool] = torch._is_functional_tensor
+attention_backend: Callable[..., int] = torch._fused_sdp_choice
 scaled_mm: Callable[..., Tensor] = torch._scaled_mm
 # What a function mode is shown, even after a wrapper has taken its name in torch.nn.functional.
 native_attention: Callable[..., Tensor] = torch._C._nn.scaled_dot_product_attention

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from kitchen_core._cli import bench, demo, doctor, selftest
+from kitchen_core._cli import bench, demo, doctor, report, selftest, tune
 from kitchen_core._machine import discovery
 
 
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="kitchen", description="Fast kernels for diffusion models.")
     parser.add_argument("--version", action="version", version=discovery.VERSION)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (doctor, demo, selftest, bench):
+    for command in (doctor, demo, selftest, bench, tune, report):
         command.register(subparsers)
     for entry in metadata.entry_points(group=discovery.COMMANDS):
         try:

@@ -11,6 +11,8 @@ from torch import Tensor
 import kitchen_core
 from kitchen_core._base.rounding import ceil_div
 from kitchen_core._cli import options
+from kitchen_core._cli.benchmark.baseline import AttentionWatch, about_attention
+from kitchen_core._cli.benchmark.card import quickest_float
 from kitchen_core._cli.block import H3, Block, Widths
 from kitchen_core._engine.calling import recording
 from kitchen_core._machine import platform
@@ -40,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
         print("There is no GPU, so this is a small block on the references, and its times mean little.")
     else:
         print(f"On {device.name} ({device.target}).")
-        dtype = torch.float16 if device.target.startswith("gfx10") else torch.bfloat16
+        dtype = quickest_float(device)
     if device and place.type == "cuda":
         fitting = tokens_that_fit(device, torch.cuda.mem_get_info(place)[0])
         if fitting:
@@ -83,7 +85,8 @@ def _compare(widths: Widths, tokens: int, dtype: torch.dtype, place: torch.devic
     with place:
         block = Block.random(widths, dtype, local_attention=True)
         x = _video_like(tokens, widths.hidden).to(dtype)
-    expected = block.plain(x)
+    with AttentionWatch() as watch:
+        expected = block.plain(x)
     with recording() as calls:
         actual = block.quantized(kitchen_core, x, _TAU)
     ran = {call.op.name: call.choice for call in calls}
@@ -96,7 +99,7 @@ def _compare(widths: Widths, tokens: int, dtype: torch.dtype, place: torch.devic
     print(f"\nRelative error against plain PyTorch: {error:.4f}", flush=True)
     plain_ms = _median_ms(lambda: block.plain(x), place)
     kitchen_ms = _median_ms(lambda: block.quantized(kitchen_core, x, _TAU), place)
-    print(f"Plain PyTorch, dense attention:       {plain_ms:.1f} ms")
+    print(f"Plain PyTorch, dense attention:       {plain_ms:.1f} ms ({about_attention(str(watch.backend))})")
     print(f"Kitchen, ConvRot INT8 and Sol-Attn:   {kitchen_ms:.1f} ms ({plain_ms / kitchen_ms:.2f}x)")
 
 

@@ -20,6 +20,7 @@ from kitchen_core._machine.plugin import UnavailableError
 _VARIABLES = (
     variables.STRICT,
     variables.FIRST_USE_CHECK,
+    "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL",
     "HSA_OVERRIDE_GFX_VERSION",
     "HIP_VISIBLE_DEVICES",
     "ROCR_VISIBLE_DEVICES",

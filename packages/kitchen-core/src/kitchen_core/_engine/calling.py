@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from kitchen_core._base.torch_private import torch_is_watching
-from kitchen_core._engine import dispatch, first_use
+from kitchen_core._engine import dispatch, first_use, tuning
 from kitchen_core._engine.declaration import LIBRARY, Declaration
 from kitchen_core._engine.signature import is_plain
 from kitchen_core._machine import launch_trace
@@ -97,8 +97,10 @@ class Op(Declaration):
                 return outputs
         if self._nothing_to_write(outputs, args):
             return outputs
+        if self.problem:
+            tuning.record(self, args)
         if choice.kernel:
-            choice.kernel.run(choice.gpu, outputs, *args)
+            choice.kernel.run(choice.gpu, outputs, *args, **(choice.tuned.variant if choice.tuned else {}))
             if self.written:
                 # Autograd must learn of the write, in case another op saved the tensor for its backward pass.
                 torch.autograd.graph.increment_version([args[i] for i in self.written if args[i] is not None])

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kitchen_core._base import torch_private
+from kitchen_core._base.problem import Described, Problem
 
 LIBRARY = torch.library.Library("kitchen", "DEF")
 
@@ -38,6 +39,8 @@ class Declaration:
     reference: Callable[..., None]
     # samples(generator) draws from that generator alone, and does not depend on torch's default dtype.
     samples: Callable[[torch.Generator], Iterable[Sample]]
+    # problem(*args) describes the call to the tuner.
+    problem: Callable[..., Described] | None = None
 
     def __post_init__(self) -> None:
         self.name = self.schema.partition("(")[0]
@@ -48,6 +51,10 @@ class Declaration:
         self.tensors = [i for i, parameter in enumerate(parameters) if "Tensor" in str(parameter.type)]
         self.written = [i for i in self.tensors if (alias := parameters[i].alias_info) and alias.is_write]
         declared[self.name] = self
+
+    def problem_of(self, args: Sequence[Any]) -> Problem | None:
+        described = self.problem and self.problem(*args)
+        return described and Problem(self.name, *described)
 
     def run_reference(self, outputs: Any, args: Sequence[Any]) -> None:
         # Autocast would round the reference's fp32 arithmetic to 16 bits.

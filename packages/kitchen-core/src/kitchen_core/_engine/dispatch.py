@@ -8,12 +8,13 @@ import torch
 from kitchen_core._base.errors import NoCapableBackendError
 from kitchen_core._base.torch_private import assume_constant_result
 from kitchen_core._base.variables import checks_first_use, is_strict
-from kitchen_core._engine import selection
+from kitchen_core._engine import selection, tuning
 from kitchen_core._engine.declaration import Declaration, declared
+from kitchen_core._engine.tuning_file import Tuned
 from kitchen_core._engine.warning import warn_once
 from kitchen_core._machine import discovery, platform
 from kitchen_core._machine.platform import Device
-from kitchen_core._machine.plugin import Gpu, Kernel, UnavailableError
+from kitchen_core._machine.plugin import Gpu, Kernel, UnavailableError, describe_variant
 
 
 class Choice(NamedTuple):
@@ -23,11 +24,14 @@ class Choice(NamedTuple):
     fallback: bool = False
     kernel: Kernel | None = None
     gpu: Gpu | None = None
+    # What the tuner's table has for this call. The kernel is run with its variant.
+    tuned: Tuned | None = None
 
 
 _NO_KERNELS_HERE = Choice("eager", "this kind of device has no kernels")
 _CHOSEN = Choice("eager", "the backend selection puts it first")
 _TORCH_IS_FASTER = Choice("eager", "PyTorch is faster than the kernel on this device")
+_TUNED_TO_TORCH = Choice("eager", "the tuning table has PyTorch faster than the kernel")
 _UNCHECKED = "its kernel cannot get its first-use check while a graph is captured: call it once beforehand"
 
 _kernel_choices: dict[tuple[Declaration, Device], Choice] = {}
@@ -110,7 +114,7 @@ def choose(op: Declaration, args: Sequence[Any]) -> Choice:
             if choice.kernel is None:
                 eager, reasons[backend] = choice, choice.reason
             elif backend != forced and _eager_is_better(choice, order, args):
-                return _TORCH_IS_FASTER
+                return _TUNED_TO_TORCH if choice.tuned else _TORCH_IS_FASTER
             else:
                 return choice
     reasons.setdefault("eager", "it is not in the priority list")
@@ -131,7 +135,20 @@ def _offer_to_kernel(op: Declaration, device: Device, args: Sequence[Any]) -> Ch
         and platform.current.capturing(device)
     ):
         reason = reason or _UNCHECKED
-    return Choice("eager", reason, fallback=True) if reason else choice
+    if reason:
+        return Choice("eager", reason, fallback=True)
+    tuned = tuning.lookup(op, device, args)
+    return _following(choice, tuned) if tuned else choice
+
+
+def _following(choice: Choice, tuned: Tuned) -> Choice:
+    assert choice.kernel
+    variants = choice.kernel.variants(choice.gpu) if choice.kernel.variants and choice.gpu else ()
+    if tuned.variant and tuned.variant not in variants:
+        tuning.ignore("it names a variant that the kernel lacks")
+        return choice
+    chosen = describe_variant(tuned.variant) or "the default"
+    return choice._replace(reason=f"{choice.reason}; the tuning table chose {chosen}", tuned=tuned)
 
 
 def _eager_is_better(choice: Choice, order: Sequence[str], args: Sequence[Any]) -> bool:
@@ -139,7 +156,7 @@ def _eager_is_better(choice: Choice, order: Sequence[str], args: Sequence[Any]) 
     faster = choice.kernel.torch_is_faster
     if faster is None or "eager" not in order or "eager" in selection.disabled:
         return False
-    return faster(choice.gpu, *args)
+    return choice.tuned.loses_to("eager") if choice.tuned else faster(choice.gpu, *args)
 
 
 def report_fallback(op: Declaration, args: Sequence[Any], reason: str) -> None:

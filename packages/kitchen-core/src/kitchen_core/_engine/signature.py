@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kitchen_core._engine import dispatch, selection
+from kitchen_core._engine import dispatch, selection, tuning
 from kitchen_core._machine import platform
 
 # No kernel asks more of an address.
@@ -22,11 +22,12 @@ def is_plain(value: Any, grad_enabled: bool) -> bool:
 
 def signature(function: Hashable, args: Iterable[Any]) -> tuple[Hashable, ...] | None:
     """A key for caches. None unless the arguments are plain tensors on a GPU, scalars, and lists of those."""
-    key = [function, selection.override.backend, selection.priority, selection.disabled, dispatch.failures]
+    key: list[Any] = [function, selection.override.backend, selection.priority, selection.disabled]
+    key += dispatch.failures, tuning.current.table
     return tuple(key) if _describe(args, key, torch.is_grad_enabled()) else None
 
 
-def _describe(values: Iterable[Any], key: list[Hashable], grad_enabled: bool) -> bool:
+def _describe(values: Iterable[Any], key: list[Any], grad_enabled: bool) -> bool:
     for value in values:
         kind = type(value)
         if kind in _SCALARS:

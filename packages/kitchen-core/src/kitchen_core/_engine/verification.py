@@ -11,7 +11,7 @@ from torch import Tensor
 from kitchen_core._base.torch_private import tree_map_only
 from kitchen_core._engine.declaration import Declaration, Sample
 from kitchen_core._machine import platform
-from kitchen_core._machine.plugin import Gpu, Kernel
+from kitchen_core._machine.plugin import Gpu, Kernel, describe_variant
 
 
 class Finding(NamedTuple):
@@ -43,8 +43,7 @@ def check(op: Declaration, kernel: Kernel, gpu: Gpu) -> list[Finding]:
         if not (kernel.declines and kernel.declines(gpu, *args)):
             findings.append(_compare(op, kernel.run, gpu, sample, args))
             for variant in kernel.variants(gpu) if kernel.variants else ():
-                words = [f"{name} {value}" for name, value in variant.items()]
-                forced = sample._replace(label=", ".join([sample.label, *words]))
+                forced = sample._replace(label=f"{sample.label}, {describe_variant(variant)}")
                 run = partial(kernel.run, **variant)
                 findings.append(_compare(op, run, gpu, forced, _copies(sample.args, device)))
     return findings

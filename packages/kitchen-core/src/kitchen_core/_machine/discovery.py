@@ -35,6 +35,10 @@ def load(entry: metadata.EntryPoint) -> Any:
     return entry.load()
 
 
+def load_all(group: str) -> list[Any]:
+    return [load(entry) for entry in metadata.entry_points(group=group) if _wheel_of(entry) not in skipped]
+
+
 def plugin_of(wheel: str) -> Plugin:
     """Raises UnavailableError, with the command that supplies it."""
     if wheel in skipped:

@@ -3,6 +3,7 @@
 This is the one seam for the RDNA simulator, which installs a subclass that claims CPU tensors.
 """
 
+import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -48,6 +49,13 @@ class Platform:
     def runtime_library(self, device: Device) -> str:
         """The name under which the launchers find the runtime. It is loaded already."""
         return loaded_runtime(device.backend)
+
+    def driver(self, device: Device) -> str:
+        """The versions of the driver and of torch, on which the quickest way to run a call depends."""
+        version = ctypes.c_int()
+        query = "hipDriverGetVersion" if device.backend == "hip" else "cuDriverGetVersion"
+        ctypes.CDLL(self.runtime_library(device))[query](ctypes.byref(version))
+        return f"{device.backend} driver {version.value}, torch {torch.__version__}"
 
     def capturing(self, device: Device) -> bool:
         with torch.cuda.device(device.index):

@@ -48,8 +48,12 @@ class Kernel:
     # Whenever `run` hands its launchers only the tensors that it was given, it does nothing but launch.
     replayable: bool = False
     # variants(gpu) lists keyword arguments of `run` that force the device kernels which models get and tiny
-    # samples do not. A check runs every sample under each.
+    # samples do not. A check runs every sample under each, and the tuner picks one: each takes any call.
     variants: "Callable[[Gpu], Iterable[Mapping[str, Any]]] | None" = None
+
+
+def describe_variant(variant: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in variant.items())
 
 
 def every_tile(gpu: "Gpu") -> list[dict[str, int]]:

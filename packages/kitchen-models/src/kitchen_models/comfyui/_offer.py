@@ -46,6 +46,11 @@ def _dry_run(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
     except (ck.ArgumentError, ck.BackendError, TypeError) as error:
         return str(error)
     slow = [call.choice.reason for call in calls if call.choice.kernel is None]
+    slow += [
+        "the tuning table has comfy-kitchen faster"
+        for call in calls
+        if call.choice.tuned and call.choice.tuned.loses_to("peer")
+    ]
     return slow[0] if slow else None if calls else "it has no kernel"
 
 

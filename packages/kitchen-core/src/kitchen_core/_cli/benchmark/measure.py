@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 import kitchen_core
+from kitchen_core._base.bench_case import Case
 from kitchen_core._base.errors import BackendError
 from kitchen_core._base.torch_private import tree_leaves
+from kitchen_core._cli.benchmark.baseline import AttentionWatch
 from kitchen_core._cli.benchmark.card import Card
-from kitchen_core._cli.benchmark.case import KITCHEN, Case, Result, Timing
+from kitchen_core._cli.benchmark.result import KITCHEN, Result, Timing
 from kitchen_core._engine.calling import recording
 from kitchen_core._engine.verification import summary
 
@@ -50,6 +52,7 @@ class _Contender:
     def time_one_round(self) -> None:
         lap = self._card.time(self._batch, 0.0 if self._host else min(2 * self._host_ms + 0.5, 25.0))
         self._host_ms = lap.host_ms
+        self.timing.by_host |= lap.by_host
         self.timing.rounds_ms.append((lap.host_ms if self._host else lap.gpu_ms) / self._calls)
         self._waits += not self._host and lap.caught_up and lap.host_ms > lap.gpu_ms / 2
         # Fewer than half of the rounds do not move the median.
@@ -78,8 +81,10 @@ def measure(case: Case, functions: Mapping[str, Callable[..., Any]], card: Card,
         if name not in result.skipped:
             try:
                 # On inputs of its own, since a contender may work in place.
-                samples[name] = _sample(function(*_inputs(case, card, seed=0)))
+                with AttentionWatch() as watch:
+                    samples[name] = _sample(function(*make_inputs(case, card, seed=0)))
                 contenders[name] = _Contender(function, sets, card, case.host)
+                contenders[name].timing.attention = watch.backend
             except Exception as error:  # Another library can refuse in any way it likes.
                 _skip(result, name, error)
 
@@ -102,13 +107,13 @@ def measure(case: Case, functions: Mapping[str, Callable[..., Any]], card: Card,
 
 
 def _input_sets(case: Case, card: Card) -> list[Inputs]:
-    first = _inputs(case, card, seed=0)
+    first = make_inputs(case, card, seed=0)
     size = case.bytes_moved or sum(x.nbytes for x in tree_leaves(first) if isinstance(x, Tensor))
     count = min(_MOST_SETS, math.ceil(_ROTATED_BYTES / size)) if size and not case.host else 1
-    return [first, *(_inputs(case, card, seed) for seed in range(1, count))]
+    return [first, *(make_inputs(case, card, seed) for seed in range(1, count))]
 
 
-def _inputs(case: Case, card: Card, seed: int) -> Inputs:
+def make_inputs(case: Case, card: Card, seed: int) -> Inputs:
     with torch.device(card.torch_device), kitchen_core.use_backend("eager"):
         torch.manual_seed(seed)
         return case.inputs()

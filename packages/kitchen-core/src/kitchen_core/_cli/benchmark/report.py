@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from kitchen_core._base.bench_case import Case
+from kitchen_core._cli.benchmark.baseline import about_attention
 from kitchen_core._cli.benchmark.card import Card
-from kitchen_core._cli.benchmark.case import KITCHEN, Case, Result, Timing
+from kitchen_core._cli.benchmark.result import KITCHEN, Result, Timing
 from kitchen_core._machine import discovery
 
 
@@ -92,6 +94,10 @@ class Report:
             parts.append(f"peak {timing.peak_bytes / 2**20:.0f} MiB")
         if timing.difference is not None:
             parts.append(f"differs {timing.difference:.1e}")
+        if timing.attention:
+            parts.append(f"({about_attention(timing.attention)})")
+        if timing.by_host:
+            parts.append("(by the host's clock)")
         if timing.waited:
             parts.append("(includes waiting for the host)")
         return "  ".join(parts)

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 import kitchen_core
+from kitchen_core._base.bench_case import Case
 from kitchen_core._cli.benchmark.card import Card
-from kitchen_core._cli.benchmark.case import KITCHEN, PEER, PORTABLE, Case
 from kitchen_core._cli.benchmark.measure import measure
 from kitchen_core._cli.benchmark.report import Report
+from kitchen_core._cli.benchmark.result import KITCHEN, PEER, PORTABLE
 from kitchen_core._machine import platform
 from kitchen_core._machine.platform import Device
 from kitchen_core._machine.plugin import portable_loops
@@ -31,9 +32,9 @@ def run(
     portable: bool = False,
 ) -> Report:
     """Time the cases, printing each as it ends. `portable` adds Kitchen without Hopper's own loops."""
-    device = device or platform.current.devices()[0]
-    with torch.cuda.device(device.index):
-        return run_on(Card(device), cases, rounds, without, portable)
+    card = Card(device or platform.current.devices()[0])
+    with card.current():
+        return run_on(card, cases, rounds, without, portable)
 
 
 def run_on(
@@ -41,7 +42,9 @@ def run_on(
 ) -> Report:
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode())
-        peer, about_peer = (None, "left out") if PEER in without else stack.enter_context(_peer(card.device))
+        peer, about_peer = (
+            (None, "left out") if PEER in without else stack.enter_context(peer_on(card.device))
+        )
         # The kernel is timed even where PyTorch is the default. With no kernels, each case gives its reason.
         with suppress(kitchen_core.BackendNotFoundError):
             stack.enter_context(kitchen_core.use_backend(card.device.backend))
@@ -69,7 +72,7 @@ def _functions(
 
 
 @contextmanager
-def _peer(device: Device) -> Iterator[tuple[ModuleType | None, str]]:
+def peer_on(device: Device) -> Iterator[tuple[ModuleType | None, str]]:
     """comfy_kitchen, held to its kernels so that no ratio is against its plain PyTorch path."""
     try:
         peer = importlib.import_module("comfy_kitchen")

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from kitchen_core._base import checks
-from kitchen_core._base.dtypes import FLOATS
+from kitchen_core._base.dtypes import FLOATS, dtype_name
+from kitchen_core._base.problem import Described
 from kitchen_core._ops.attn.sol_attn import MASK_DTYPES, default_scale
 
 INPUTS = "Tensor q, Tensor k, Tensor v, float scale, Tensor? attn_mask"
@@ -52,3 +53,11 @@ def check_inputs(
 def new_lse(like: Tensor, shape: Sequence[int], return_lse: bool) -> Tensor:
     """For a result of `shape`. An op always returns one, which is empty unless it was asked for."""
     return like.new_empty((shape[0], shape[1], shape[2] if return_lse else 0), dtype=torch.float32)
+
+
+def problem(q: Tensor, k: Tensor, _v: Tensor, _scale: float, mask: Tensor | None, *flags: bool) -> Described:
+    """Only plain attention is tuned."""
+    batch, heads, rows, channels = q.shape
+    if mask is not None or any(flags):
+        return None
+    return (channels, dtype_name(q.dtype)), (batch * heads, rows, k.shape[2])

@@ -10,7 +10,7 @@ from torch import Tensor
 from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
-from kitchen_core._ops.attn.arguments import INPUTS, check_inputs, new_lse, with_defaults
+from kitchen_core._ops.attn.arguments import INPUTS, check_inputs, new_lse, problem, with_defaults
 from kitchen_core._ops.attn.exact_reference import reference
 
 MAX_EXACT_HEAD_DIM = 512
@@ -50,6 +50,7 @@ ATTENTION = Op(
     outputs=_outputs,
     reference=reference,
     samples=_samples,
+    problem=problem,
 )
 
 

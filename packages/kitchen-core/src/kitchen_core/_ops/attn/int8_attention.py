@@ -14,7 +14,7 @@ from kitchen_core._base.rounding import ceil_div
 from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
-from kitchen_core._ops.attn.arguments import INPUTS, check_inputs, check_mask, new_lse, with_defaults
+from kitchen_core._ops.attn.arguments import INPUTS, check_inputs, check_mask, new_lse, problem, with_defaults
 from kitchen_core._ops.attn.attention_plan import DENSE_DIMS, MAX_HEAD_DIM, padded_dim
 from kitchen_core._ops.attn.int8_attention_reference import Operands, attend, is_per_key, quantize
 from kitchen_core._ops.attn.key_order import BLOCK
@@ -133,6 +133,7 @@ INT8_ATTENTION = Op(
     outputs=lambda q, *rest: _new_results(q, q.shape, q.dtype, rest[-1]),
     reference=_reference,
     samples=_samples,
+    problem=problem,
 )
 PREQUANTIZE = Op(
     f"prequantize_int8_attention({INPUTS}) -> ({', '.join(['Tensor'] * len(Operands._fields))})",

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from kitchen_core._base import checks
-from kitchen_core._base.dtypes import FLOATS
+from kitchen_core._base.dtypes import FLOATS, dtype_name
+from kitchen_core._base.problem import Described
 from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
@@ -53,6 +54,17 @@ def _samples(generator: torch.Generator) -> Iterator[Sample]:
         yield Sample(str(dtype), (x, weight, bias, residual, scale), 2e-3)
 
 
+def _problem(
+    x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, _scale: object
+) -> Described:
+    """With other terms, PyTorch is no rival."""
+    return (
+        products.problem(x, *weight.shape, dtype_name(x.dtype))
+        if is_plain_linear(x, bias, residual)
+        else None
+    )
+
+
 FP16_LINEAR = Op(
     "fp16_linear(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, Tensor? residual_scale) -> Tensor",
     "kitchen-gemm",
@@ -60,6 +72,7 @@ FP16_LINEAR = Op(
     _outputs,
     _reference,
     _samples,
+    _problem,
 )
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kitchen_core._base import checks
 from kitchen_core._base.dtypes import FLOATS
+from kitchen_core._base.problem import Described
 from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
@@ -91,6 +92,10 @@ def _samples(generator: torch.Generator) -> Iterator[Sample]:
     )
 
 
+def _problem(q: Tensor, _scale: Tensor, weight: Tensor, *_: object) -> Described:
+    return products.problem(q, *weight.shape)
+
+
 INT8_GEMM = Op(
     "int8_gemm(Tensor q, Tensor scale, Tensor weight, Tensor weight_scale, Tensor? bias, "
     "ScalarType out_dtype, Tensor? residual, Tensor? residual_scale, bool weight_tiled) -> Tensor",
@@ -99,6 +104,7 @@ INT8_GEMM = Op(
     _outputs,
     _reference,
     _samples,
+    _problem,
 )
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kitchen_core._base import checks
 from kitchen_core._base.dtypes import FLOATS
+from kitchen_core._base.problem import Described
 from kitchen_core._ops.common.chunks import chunks
 from kitchen_core._ops.gemm.terms import with_any_terms
 
@@ -28,6 +29,10 @@ def check_scale(name: str, argument: str, scale: Tensor, count: int, device: tor
     checks.tensor(name, argument, scale, FLOATS, device=device)
     if scale.numel() != count and scale.numel() != 1:
         checks.refuse(name, argument, f"of shape {tuple(scale.shape)}", f"of 1 or {count} elements")
+
+
+def problem(left: Tensor, n: int, k: int, *more: str) -> Described:
+    return (k, n, *more), (left.shape[:-1].numel(),)
 
 
 def _sums(left: Tensor, right: Tensor) -> Tensor:

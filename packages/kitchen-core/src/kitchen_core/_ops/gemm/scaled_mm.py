@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kitchen_core._base import checks
 from kitchen_core._base.dtypes import FLOAT8S, FLOATS
+from kitchen_core._base.problem import Described
 from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
@@ -57,6 +58,10 @@ def _samples(generator: torch.Generator) -> Iterator[Sample]:
     yield Sample("e4m3", (a, b.T, draws.scalar(0.5), draws.scalar(0.3), bias, torch.float32), 1e-3)
 
 
+def _problem(a: Tensor, b: Tensor, *_: object) -> Described:
+    return products.problem(a, *b.T.shape) if a.dtype == b.dtype == torch.float8_e4m3fn else None
+
+
 SCALED_MM_FP8 = Op(
     "scaled_mm_fp8(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias, ScalarType out_dtype) "
     "-> Tensor",
@@ -65,6 +70,7 @@ SCALED_MM_FP8 = Op(
     _outputs,
     _reference,
     _samples,
+    _problem,
 )
 
 

@@ -1,11 +1,12 @@
-"""The table of benchmarks. Each module here has a list `CASES`."""
+"""The table of benchmarks. Each module here has a list `CASES`, as has each of `kitchen.benchmarks`."""
 
 import importlib
 import pkgutil
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from kitchen_core._cli.benchmark.case import Case
+from kitchen_core._base.bench_case import Case
+from kitchen_core._machine import discovery
 
 
 def select(patterns: Sequence[str] = ()) -> list[Case]:
@@ -13,6 +14,7 @@ def select(patterns: Sequence[str] = ()) -> list[Case]:
     modules = [
         importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)
     ]
+    modules += discovery.load_all(discovery.BENCHMARKS)
     return [
         case
         for module in modules

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from kitchen_core._cli.benchmark.case import Case, normal
+from kitchen_core._base.bench_case import Case, normal
 
 
 def _attention(batch: int, heads: int, rows: int, keys: int, head_dim: int, mask: str = "") -> Case:

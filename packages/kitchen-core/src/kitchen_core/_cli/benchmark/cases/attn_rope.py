@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kitchen_core._cli.benchmark.case import Case, normal
+from kitchen_core._base.bench_case import Case, normal
 
 
 def _rotations(*shape: int) -> Tensor:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kitchen_core._base.bench_case import Case, normal
 from kitchen_core._base.torch_private import scaled_mm
-from kitchen_core._cli.benchmark.case import Case, normal
 from kitchen_core._cli.block import Linear
 
 # M, K, N
@@ -78,6 +78,11 @@ CASES = [
     *(_int8_linear("int8_linear", *shape) for shape in _MODEL_SHAPES),
     *(_int8_linear("skinny", *shape) for shape in _SKINNY_SHAPES),
     *(_int8_linear("short", *shape) for shape in _SHORT_SHAPES),
+    # Short, and small enough for any card. K = 12288 is a stride on which memory channels collide.
+    *(
+        _int8_linear("rdna", 4608, k, n)
+        for k, n in [(3072, 3072), (3072, 12288), (12288, 3072), (12544, 3072)]
+    ),
     *(_residual(*shape) for shape in [(1797, 8192, 2048), (12544, 3072, 3072)]),
     *(_fp8(*shape) for shape in _MODEL_SHAPES),
     *(_fp16_linear(*shape) for shape in [(1797, 8192, 2048), (12544, 3072, 9216)]),

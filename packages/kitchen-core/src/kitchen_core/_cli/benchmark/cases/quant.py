@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kitchen_core._cli.benchmark.case import Case, normal
+from kitchen_core._base.bench_case import Case, normal
 from kitchen_core._ops.quant.activation import GATED
 
 _FP8_ELEMENTS = 64 * 2**20

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kitchen_core._cli.benchmark.case import Case, normal
+from kitchen_core._base.bench_case import Case, normal
 
 
 def _channels_last(n: int, channels: int, *extents: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 import torch
 
-from kitchen_core._cli.benchmark.case import Case, normal
+from kitchen_core._base.bench_case import Case, normal
 from kitchen_core._cli.block import H3, Block, Linear
 
 _TOKENS = 32768

@@ -1,14 +1,11 @@
-"""A benchmark case, and what is found out about it."""
+"""A case for `kitchen bench`. Any wheel may declare some."""
 
-import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-
-KITCHEN, PEER, PORTABLE = "kitchen", "peer", "portable"
 
 
 @dataclass(frozen=True)
@@ -34,42 +31,6 @@ class Case:
     @property
     def name(self) -> str:
         return f"{self.group}/{self.label}"
-
-
-@dataclass
-class Timing:
-    """One contender in one case."""
-
-    rounds_ms: list[float]
-    # Above what the inputs take.
-    peak_bytes: int
-    # ||first output - Kitchen's|| / ||Kitchen's|| over a sample, where the two have one shape.
-    difference: float | None = None
-    # The GPU had to wait for the host, so the times hold some of the host's.
-    waited: bool = False
-
-    @property
-    def ms(self) -> float:
-        return statistics.median(self.rounds_ms)
-
-
-@dataclass
-class Result:
-    case: Case
-    timings: dict[str, Timing] = field(default_factory=dict)
-    # The reason, by contender.
-    skipped: dict[str, str] = field(default_factory=dict)
-    # Each of Kitchen's ops that ran, and its backend.
-    backends: dict[str, str] = field(default_factory=dict)
-    # One of Kitchen's ops raised.
-    failed: bool = False
-
-    def speedups(self) -> dict[str, float]:
-        """Each other contender's time over Kitchen's."""
-        ours = self.timings.get(KITCHEN)
-        return {
-            name: timing.ms / ours.ms for name, timing in self.timings.items() if ours and name != KITCHEN
-        }
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
