@@ -17,7 +17,9 @@ from models.tiny import (
     INT8_ALWAYS,
     denoise,
     diffusers,
+    flux,
     h3_transformer,
+    offload,
     op_counts,
     varied,
     wan,
@@ -55,7 +57,12 @@ def test_wan_vae_matches_its_float_version(backend):
     assert nrmse(encoded.cpu(), expected[0]) < 0.005
     assert nrmse(decoded.cpu(), expected[1]) < 0.005
     assert decoded.is_contiguous()
-    assert set(op_counts(calls)) == {"fp16_conv3d", "rms_norm_silu_pad3d", "rms_norm_silu_pad3d_out"}
+    assert set(op_counts(calls)) == {
+        "attention",
+        "fp16_conv3d",
+        "rms_norm_silu_pad3d",
+        "rms_norm_silu_pad3d_out",
+    }
 
 
 def test_pytorch_is_kept_for_convolutions_and_fp8_products_that_have_no_kernel(simulated, monkeypatch):
@@ -144,18 +151,6 @@ def test_a_tiled_decode_and_one_under_autocast():
         with torch.autocast("cpu", torch.float16), recording() as calls:
             assert nrmse(vae.decode(latents).sample, expected) < 5e-3
     assert "fp16_conv3d" in op_counts(calls)
-
-
-def flux():
-    model = diffusers.FluxTransformer2DModel(
-        in_channels=4, num_layers=1, num_single_layers=1, attention_head_dim=32, num_attention_heads=2,
-        joint_attention_dim=16, pooled_projection_dim=16, axes_dims_rope=(8, 12, 12),
-    )  # fmt: skip
-    return model, {
-        "hidden_states": torch.randn(1, 20, 4), "encoder_hidden_states": torch.randn(1, 6, 16),
-        "pooled_projections": torch.randn(1, 16), "timestep": torch.tensor([0.5]),
-        "img_ids": torch.rand(20, 3) * 4, "txt_ids": torch.zeros(6, 3),
-    }  # fmt: skip
 
 
 def unet():
@@ -267,19 +262,6 @@ def test_block_caching_works_and_can_be_removed():
     model.disable_cache()
     km.optimize(model)
     assert same_bits(denoise(model, inputs), expected)
-
-
-def offload(model, kind, device, folder=None):
-    from accelerate import cpu_offload, cpu_offload_with_hook
-
-    if kind == "model":
-        cpu_offload_with_hook(model, device)
-    elif kind == "sequential":
-        cpu_offload(model, device, offload_buffers=True)
-    else:
-        groups = {"num_blocks_per_group": 1} if kind == "block_level" else {}
-        groups |= {"offload_to_disk_path": folder and str(folder), "use_stream": device.type == "cuda"}
-        model.enable_group_offload(device, offload_type=kind, **groups)
 
 
 @pytest.mark.parametrize("kind", ["sequential", "block_level", "leaf_level"])

@@ -55,6 +55,18 @@ def h3_transformer():
     )  # fmt: skip
 
 
+def flux():
+    model = diffusers.FluxTransformer2DModel(
+        in_channels=4, num_layers=1, num_single_layers=1, attention_head_dim=32, num_attention_heads=2,
+        joint_attention_dim=16, pooled_projection_dim=16, axes_dims_rope=(8, 12, 12),
+    )  # fmt: skip
+    return model, {
+        "hidden_states": torch.randn(1, 20, 4), "encoder_hidden_states": torch.randn(1, 6, 16),
+        "pooled_projections": torch.randn(1, 16), "timestep": torch.tensor([0.5]),
+        "img_ids": torch.rand(20, 3) * 4, "txt_ids": torch.zeros(6, 3),
+    }  # fmt: skip
+
+
 @torch.no_grad()
 def denoise(model, inputs):
     return model(**inputs, return_dict=False)[0]
@@ -62,3 +74,16 @@ def denoise(model, inputs):
 
 def op_counts(calls):
     return Counter(call.op.name for call in calls)
+
+
+def offload(model, kind, device, folder=None):
+    from accelerate import cpu_offload, cpu_offload_with_hook
+
+    if kind == "model":
+        cpu_offload_with_hook(model, device)
+    elif kind == "sequential":
+        cpu_offload(model, device, offload_buffers=True)
+    else:
+        groups = {"num_blocks_per_group": 1} if kind == "block_level" else {}
+        groups |= {"offload_to_disk_path": folder and str(folder), "use_stream": device.type == "cuda"}
+        model.enable_group_offload(device, offload_type=kind, **groups)

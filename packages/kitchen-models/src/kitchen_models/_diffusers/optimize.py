@@ -7,9 +7,11 @@ import torch
 from torch import nn
 
 from kitchen_core._sdk import checks
+from kitchen_models import _peft
 from kitchen_models._attention import Attention, Router
-from kitchen_models._diffusers import routing
+from kitchen_models._diffusers import convolution, routing
 from kitchen_models._diffusers.override import Change, Fusion, Options, has_foreign_forward
+from kitchen_models._linear import QuantizedLinear
 from kitchen_models._quantize import (
     FORMATS,
     Patterns,
@@ -20,7 +22,8 @@ from kitchen_models._quantize import (
 from kitchen_models._report import Report, size_bytes
 
 _OP = "optimize"
-_DENSE = Attention()
+_DENSE, _EXACT = Attention(), Attention(int8_from=None)
+_SWITCH = (True, False, "int8")
 # The fused blocks depend on the insides of diffusers' modules, and are tested against these releases.
 TESTED_RELEASES = ("0.43",)
 Models = dict[str, nn.Module]
@@ -31,17 +34,20 @@ def optimize(
     *,
     linears: str | None = "int8-convrot",
     attention: Attention | None = _DENSE,
-    vae: bool = True,
+    vae: bool | str = True,
     include: Patterns = (),
     exclude: Patterns = (),
+    unet: bool | str = True,
 ) -> Report:
     """Put a diffusers pipeline, denoiser or VAE on Kitchen's kernels, in place. An error changes nothing.
 
-    `linears`, `include` and `exclude` are as for `quantize`. None, or False for `vae`, leaves that part as it
-    is. Call it before you enable offloading, and again whenever you want another `attention`.
+    `linears`, `include` and `exclude` are as for `quantize`. `vae` and `unet` are for the convolutions and
+    norms of the VAE and of the denoiser: True, or "int8" for INT8 convolutions. None or False leaves a part
+    out. Call it before you enable offloading, and again whenever you want other settings.
     """
     checks.one_of(_OP, "linears", linears, (*FORMATS, None))
-    checks.one_of(_OP, "vae", vae, (True, False))
+    checks.one_of(_OP, "vae", vae, _SWITCH)
+    checks.one_of(_OP, "unet", unet, _SWITCH)
     if not linears and (include or exclude):
         checks.refuse(_OP, "include or exclude", "given", "left out when linears is None")
     if attention is not None and not isinstance(attention, Attention):
@@ -65,22 +71,26 @@ def optimize(
     if not fusions:
         reason = f"no fused blocks: they are tested on diffusers {', '.join(TESTED_RELEASES)}"
         kept |= dict.fromkeys(models, reason)
-    router, options = Router(attention) if attention else None, Options(set(layers.values()))
+    router = Router(attention) if attention else None
     plan: dict[str, Change] = {}
     for prefix, model in denoisers.items():
-        plan |= _plan(prefix, model, fusions, options, router)
+        options = Options(set(layers.values()), convolutions=bool(unet), int8=unet == "int8")
+        plan |= _plan(prefix, model, fusions, options, router, kept)
     for prefix, model in vaes.items():
-        plan |= _plan(prefix, model, fusions, options, None)
+        plan |= _plan(prefix, model, fusions, Options(int8=vae == "int8"), Router(_EXACT), kept)
+        if _is_upcast(target, model):
+            kept[prefix] = (
+                "the pipeline runs it in float32 (force_upcast), where no 16-bit kernel runs: use bfloat16"
+            )
 
     before = size_bytes(models.values())
     changed = convert_layers(denoisers.values(), layers, linears) if linears else {}
     routing.count_steps(target, denoisers.values(), router)
+    if linears and not isinstance(target, nn.Module):
+        _peft.guard(target, QuantizedLinear)
     for name, change in plan.items():
         change.make()
-        module = change.module
-        if isinstance(module, (nn.Conv2d, nn.Conv3d)) and module.weight.dtype == torch.float32:
-            kept[name] = "float32: its kernel runs once the model is float16 or bfloat16"
-        elif change.note:
+        if change.note and name not in kept:
             changed[name] = change.note
     return Report(changed, kept, before, size_bytes(models.values()))
 
@@ -117,6 +127,11 @@ def _check_untouched(prefix: str, model: nn.Module) -> None:
     check_blocks_not_offloaded(_OP, prefix, model)
 
 
+def _is_upcast(pipeline: Any, vae: Any) -> bool:
+    """As SDXL's pipelines do, since that VAE overflows in fp16."""
+    return hasattr(pipeline, "upcast_vae") and vae.dtype == torch.float16 and vae.config.get("force_upcast")
+
+
 def _fusions() -> Mapping[type, Fusion]:
     import diffusers
 
@@ -128,7 +143,12 @@ def _fusions() -> Mapping[type, Fusion]:
 
 
 def _plan(
-    prefix: str, model: nn.Module, fusions: Mapping[type, Fusion], options: Options, router: Router | None
+    prefix: str,
+    model: nn.Module,
+    fusions: Mapping[type, Fusion],
+    options: Options,
+    router: Router | None,
+    kept: dict[str, str],
 ) -> dict[str, Change]:
     """By module name. Parents come first, so a module's change is known when it is reached."""
     fused: dict[nn.Module, Change] = {}
@@ -141,6 +161,10 @@ def _plan(
             came = f"a {type(module).__name__} with other parts than diffusers gave it ({error})"
             checks.refuse(_OP, name or "the model", came, "altered only after optimize")
         change = fused.get(module)
+        if options.convolutions and isinstance(module, convolution.KINDS):
+            change = change or next(convolution.plan(module, contiguous=True), None)
+            if reason := convolution.obstacle(module) or convolution.delay(module, change):
+                kept[name] = reason
         if routing.attends(module):
             change = routing.routed(module, change, router)
         if (change or module is not model) and has_foreign_forward(module):
@@ -149,4 +173,6 @@ def _plan(
             )
         if change:
             plan[name] = change
+    if options.int8 and all(change.note != convolution.INT8_NOTE for change in plan.values()):
+        kept.setdefault(prefix, "not in INT8, which is for the residual blocks of image models")
     return plan

@@ -8,23 +8,31 @@ from torch import Tensor, nn
 
 
 class Change(NamedTuple):
-    """A step of a plan: `module` is to run `function(module, *settings, ...)` as its `method`."""
+    """A step of a plan: `module` is to run `function(module, *settings, ...)` as its `forward`."""
 
     module: nn.Module
-    function: Callable[..., Any]
+    # None gives it back its class's own.
+    function: Callable[..., Any] | None
     settings: tuple[Any, ...] = ()
     # For the report. A change that only serves another has none.
     note: str | None = None
-    method: str = "forward"
 
     def make(self) -> None:
         """A partial, unlike a closure, follows the module through `deepcopy` and pickle."""
-        vars(self.module)[self.method] = partial(self.function, self.module, *self.settings)
+        if self.function is None:
+            vars(self.module).pop("forward", None)
+        else:
+            vars(self.module)["forward"] = partial(self.function, self.module, *self.settings)
 
 
 class Options(NamedTuple):
     # The linear layers that will be quantized by the time the changes are made.
     to_quantize: Container[nn.Module] = ()
+    # Whether to take the convolutions, with the norms around them, and whether in INT8 where that can be.
+    convolutions: bool = True
+    int8: bool = False
+    # Whether a block's result must be contiguous, as it must in a model that no family knows.
+    contiguous: bool = True
 
 
 # Plans the changes to a module and its parts, and makes none. Of two changes to a module, its parent's wins.
@@ -38,6 +46,15 @@ def stock_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def pass_through(_module: nn.Module, x: Tensor) -> Tensor:
     """For a step that its neighbour has taken over."""
     return x
+
+
+def runs(module: nn.Module, function: Callable[..., Any]) -> bool:
+    """Whether a call of the module reaches that function, seen by no hook but those of offloading."""
+    forward = vars(module).get("forward")
+    while wrapped := getattr(forward, "__wrapped__", None):
+        forward = wrapped
+    is_watched = module._forward_hooks or module._forward_pre_hooks
+    return isinstance(forward, partial) and forward.func is function and not is_watched
 
 
 def has_foreign_forward(module: nn.Module) -> bool:

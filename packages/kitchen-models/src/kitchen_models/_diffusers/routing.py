@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from kitchen_core._sdk import torch_private, warn_once
 from kitchen_models._attention import Router, Routing
-from kitchen_models._diffusers.override import Change, stock_forward
+from kitchen_models._diffusers.override import Change
 
 _CALLS = {"scaled_dot_product_attention", "dispatch_attention_fn"}
 # diffusers calls this on each model of a pipeline when a generation ends.
@@ -26,9 +26,10 @@ def attends(module: nn.Module) -> bool:
 
 def routed(module: nn.Module, fused: Change | None, router: Router | None) -> Change:
     """The module's forward, fused or not, with its attention given to the router if there is one."""
-    inner = fused or Change(module, stock_forward)
     if router is None:
-        return inner
+        return fused or Change(module, None)
+    # Looked up now: diffusers hides its Attention class from the compiler, which then cannot find the method.
+    inner = fused or Change(module, type(module).forward)
     settings = router.settings
     note = "exact attention"
     if settings.int8_from is not None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import kitchen_core as ck
-from kitchen_models._diffusers import convolution
+from kitchen_models._diffusers import convolution, norms
 from kitchen_models._diffusers.override import Change, Fusion, Options
 
 
@@ -22,7 +22,7 @@ def _fuse_encoder(encoder: Any, _options: Options) -> Iterator[Change]:
         ):
             yield Change(module, _block)
             for norm in (module.norm1, module.norm2):
-                yield Change(norm, _group_norm_silu_pad, note="fused norm and SiLU")
+                yield Change(norm, _group_norm_silu_pad, note=norms.SILU_NOTE)
 
 
 def _conv(
@@ -30,8 +30,8 @@ def _conv(
 ) -> Tensor:
     if conv.spatial_padding and not padded:
         x = functional.pad(x, (conv.spatial_padding,) * 4 + (0, 0), conv.spatial_padding_mode)
-    padding = ((conv.temporal_padding, 0), 0, 0)
-    out = convolution.conv3d(x, conv.weight, conv.bias, residual, conv.stride, padding)
+    padding = ((conv.temporal_padding, 0), (0, 0), (0, 0))
+    out = convolution.run(x, conv.weight, conv.bias, conv.stride, padding, residual)
     return out.contiguous() if is_last else out
 
 

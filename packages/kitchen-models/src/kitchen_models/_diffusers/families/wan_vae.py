@@ -8,14 +8,11 @@ from diffusers.models.autoencoders import autoencoder_kl_qwenimage as qwen
 from diffusers.models.autoencoders import autoencoder_kl_wan as wan
 from torch import Tensor, nn
 
-import kitchen_core as ck
-from kitchen_models._diffusers import convolution
-from kitchen_models._diffusers.convolution import CHANNELS_LAST
+from kitchen_models._diffusers import convolution, norms
 from kitchen_models._diffusers.override import Change, Fusion, Options, pass_through, stock_forward
 
+_CHANNELS_LAST = torch.channels_last_3d
 _CACHED_FRAMES = 2
-# Wan bounds a pixel's length from below by this.
-_LEAST_LENGTH = 1e-12
 
 
 def _fuse_vae(vae: Any, _options: Options) -> Iterator[Change]:
@@ -26,10 +23,10 @@ def _fuse_vae(vae: Any, _options: Options) -> Iterator[Change]:
         yield from _fuse_norms(half.nonlinearity, half.norm_out)
 
 
-def _fuse_norms(activation: nn.Module, *norms: nn.Module) -> Iterator[Change]:
+def _fuse_norms(activation: nn.Module, *parts: nn.Module) -> Iterator[Change]:
     if type(activation) is nn.SiLU:
         yield Change(activation, pass_through)
-        yield from (Change(norm, _rms_norm_silu, note="fused norm and SiLU") for norm in norms)
+        yield from (Change(norm, norms.unit_length_silu, note=norms.SILU_NOTE) for norm in parts)
 
 
 def _fuse_conv(conv: Any, _options: Options) -> Iterator[Change]:
@@ -46,8 +43,8 @@ def _fuse_resample(module: Any, _options: Options) -> Iterator[Change]:
     if isinstance(module.resample, nn.Sequential):
         first, conv = module.resample
         if isinstance(first, nn.Upsample) and (first.mode, first.scale_factor) == ("nearest-exact", (2, 2)):
-            yield Change(first, _upsample)
-        yield Change(conv, _conv2d, note=convolution.NOTE)
+            yield Change(module.resample, _upsample, note="upsampling in the convolution")
+        yield from convolution.plan(conv)
 
 
 def _fuse_attention(block: Any, _options: Options) -> Iterator[Change]:
@@ -70,8 +67,8 @@ def _causal_conv(
         joined = _after(cache_x, x)
         joined[:, :, past_frames:] = x
         x = joined
-    padding = ((front - past_frames, 0), height, width)
-    out = convolution.conv3d(x, conv.weight, conv.bias, residual, conv.stride, padding)
+    padding = ((front - past_frames, 0), (height, height), (width, width))
+    out = convolution.run(x, conv.weight, conv.bias, conv.stride, padding, residual)
     return out.contiguous() if is_last else out
 
 
@@ -80,37 +77,19 @@ def _after(past: Tensor | None, x: Tensor) -> Tensor:
     batch, channels, frames, height, width = x.shape
     before = 0 if past is None else past.shape[2]
     shape = (batch, channels, before + frames, height, width)
-    joined = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=CHANNELS_LAST)
+    joined = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=_CHANNELS_LAST)
     if past is not None:
         joined[:, :, :before] = past
     return joined
 
 
-def _conv2d(conv: Any, x: Tensor) -> Tensor:
-    stride, padding = (1, *conv.stride), ((0, 0), *conv.padding)
-    return convolution.conv3d(x[:, :, None], conv.weight[:, :, None], conv.bias, None, stride, padding)[
-        :, :, 0
-    ]
-
-
-def _upsample(_module: nn.Upsample, x: Tensor) -> Tensor:
-    """Copies each pixel four times, in 8-byte words where it can: torch moves one element at a time."""
-    batch, channels, height, width = x.shape
-    pixels = x.permute(0, 2, 3, 1).reshape(-1)
-    if channels % 4 == 0 and not x.requires_grad:
-        pixels = pixels.view(torch.int64)
-    copies = pixels.view(batch, height, 1, width, 1, -1).expand(-1, -1, 2, -1, 2, -1).reshape(-1)
-    return copies.view(x.dtype).view(batch, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
+def _upsample(steps: nn.Sequential, input: Tensor) -> Tensor:
+    return convolution.convolve_doubled(steps[1], input)
 
 
 def _attention_block(block: nn.Module, x: Tensor) -> Tensor:
     """On a channels-last input, torch 2.13 compiles the stock block wrongly for the CPU."""
-    return stock_forward(block, x.contiguous()).contiguous(memory_format=CHANNELS_LAST)
-
-
-def _rms_norm_silu(norm: Any, x: Tensor, out: Tensor | None = None) -> Tensor:
-    bias = norm.bias.flatten() if isinstance(norm.bias, Tensor) else None
-    return ck.rms_norm_silu_pad3d(x, norm.gamma.flatten(), bias, _LEAST_LENGTH**2 / x.shape[1], out=out)
+    return stock_forward(block, x.contiguous()).contiguous(memory_format=_CHANNELS_LAST)
 
 
 def _block(block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) -> Tensor:
