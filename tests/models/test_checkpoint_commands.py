@@ -1,6 +1,7 @@
 """`kitchen convert` and `kitchen inspect`."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -11,8 +12,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from kitchen_core._cli import main
-from kitchen_models import Checkpoint, CheckpointError, QuantizedWeight, convert_checkpoint
-from kitchen_models._checkpoint import convert, policy
+from kitchen_models import Checkpoint, CheckpointError, QuantizedWeight, convert_checkpoint, save_checkpoint
+from kitchen_models._checkpoint import policy
+from kitchen_models._formats import values
 from measures import nrmse, same_bits
 
 PREFIX = "model.diffusion_model."
@@ -36,7 +38,7 @@ def source(tmp_path):
 
 def converted(source, to, **options):
     target = source.with_name(f"{source.stem}-{to}.safetensors")
-    report = convert_checkpoint(source, target, to, **options)
+    report = convert_checkpoint(source, target, to, overwrite=True, **options)
     return target, {layer.name.removeprefix(PREFIX): layer for layer in report}
 
 
@@ -73,7 +75,7 @@ def test_convert_changes_the_linears_and_nothing_else(source, to, formats, bound
 def test_working_in_runs_of_rows_changes_nothing(source, monkeypatch):
     target, report = converted(source, "int8-convrot")
     whole = target.read_bytes()
-    monkeypatch.setattr(convert, "_ELEMENTS_AT_ONCE", 5 * 512)
+    monkeypatch.setattr(values, "_ELEMENTS_AT_ONCE", 5 * 512)
     target, in_runs = converted(source, "int8-convrot")
     assert target.read_bytes() == whole
     assert [layer.error for layer in in_runs.values()] == pytest.approx([x.error for x in report.values()])
@@ -104,6 +106,11 @@ def test_the_rule_on_the_names_of_real_models():
     for prefix in ("", PREFIX):
         names = [prefix + name for name in quantized] + alone
         assert list(policy.left_alone(names)) == alone
+    others = ["text_encoder_2", "text_encoder_3", "image_encoder", "model.vae", "_orig_mod.conditioner"]
+    alone += [f"{other}.layers.0.fc" for other in others]
+    compiled = [f"_orig_mod.{name}".replace(".0.", ".0._orig_mod.") for name in quantized]
+    assert list(policy.left_alone(compiled + alone)) == alone
+    assert policy.matches("blocks.0._orig_mod.fc", "blocks.0.fc")
     assert policy.left_alone(["fc1", "fc2"]) == {}
 
 
@@ -168,6 +175,57 @@ def test_zero_and_non_finite_weights(tmp_path, to):
         assert torch.equal(checkpoint["zero.weight"].dequantize(), state["zero.weight"])
 
 
+@pytest.mark.parametrize("to", ["int8-convrot", "fp8", "bf16"])
+@pytest.mark.parametrize(
+    ("key", "value", "dtype", "message"),
+    [
+        ("head.weight", torch.nan, torch.bfloat16, "a NaN"),
+        ("head.weight", torch.nan, torch.float8_e4m3fn, "a NaN"),
+        ("head.weight", torch.nan, torch.float8_e4m3fnuz, "a NaN"),
+        ("head.weight", -torch.inf, torch.float8_e5m2, "an infinity"),
+        ("blocks.0.fc.bias", torch.inf, torch.float16, "an infinity"),
+        ("blocks.0.table", torch.nan, torch.float32, "a NaN"),
+        ("blocks.1.fc.weight", -3.4e38, torch.float32, r"-3\.4e\+38"),
+        ("blocks.1.fc.weight", 1e300, torch.float64, r"1e\+300"),
+    ],
+)
+def test_a_bad_value_in_any_tensor_stops_the_conversion(tmp_path, to, key, value, dtype, message):
+    bad = torch.randn(4, 16, dtype=torch.float64)
+    bad[2, 5] = value
+    mask = torch.full((4, 4), -torch.inf).triu(1)
+    save_file({"blocks.0.fc.weight": torch.ones(4, 16), "mask": mask, key: bad.to(dtype)}, tmp_path / "in")
+    with pytest.raises(CheckpointError, match=f"{key} holds {message}"):
+        converted(tmp_path / "in", to)
+    assert [path.name for path in tmp_path.iterdir()] == ["in"]
+    assert same_bits(load_file(converted(tmp_path / "in", to, exclude=key)[0])[key], bad.to(dtype))
+
+
+def test_a_calibrated_input_scale_stays_with_fp8(tmp_path):
+    codes = torch.randn(4, 16).to(torch.float8_e5m2)
+    save_checkpoint(
+        {"a.weight": QuantizedWeight(codes, torch.rand(4, 1), None, torch.tensor(9.0))}, tmp_path / "in"
+    )
+    target, report = converted(tmp_path / "in", "fp8")
+    assert (report["a"].after, load_file(target)["a.input_scale"]) == ("fp8-e4m3", 9)
+    assert "a.input_scale" not in load_file(converted(tmp_path / "in", "int8-convrot")[0])
+
+
+def test_only_hashes_of_the_old_file_are_dropped(tmp_path):
+    true = {"ss_sd_model_hash": "1", "modelspec.title": "2"}
+    stale = {"modelspec.hash_sha256": "3", "sshs_model_hash": "4", "SHA256": "5"}
+    save_file({"fc.weight": torch.ones(4, 16)}, tmp_path / "in", true | stale)
+    with Checkpoint(converted(tmp_path / "in", "fp8")[0]) as checkpoint:
+        assert checkpoint.metadata == true
+
+
+def test_a_closed_pipe_is_no_error(source, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "w") as pipe:
+        monkeypatch.setattr(sys, "stdout", pipe)
+        assert main(["convert", str(source), f"{source}.out", "--to", "fp8"]) == 0
+
+
 def test_shards_convert_to_the_same_file(source):
     folder = source.with_name("sharded")
     folder.mkdir()
@@ -208,7 +266,9 @@ def test_convert_prints_progress_and_each_layer(source, capsys):
     printed = capsys.readouterr()
     assert "%|" in printed.err
     assert re.search(r"blocks\.0\.attn\.q +24x512 +float16 +int8-convrot-256 +0\.\d\d%", printed.out)
-    assert re.search(r"blocks\.2\.odd .* left alone: K is not a multiple of 16\n.*blocks\.10\.", printed.out)
+    assert re.search(
+        r"blocks\.2\.odd .* left alone: K = 250 is not a multiple of 16\n.*blocks\.10\.", printed.out
+    )
     assert "1 layer converted, 6 left alone" in printed.out
 
 

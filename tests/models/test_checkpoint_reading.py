@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import tracemalloc
 
 import pytest
 import torch
@@ -116,6 +117,10 @@ VARIANTS = {
     "legacy e5m2": (legacy(E5M2), None, AS_E5M2),
     "legacy with a prefix": (legacy(prefix=PREFIX), None, AS_E4M3),
     "legacy with no marker": (legacy(marker=None), None, AS_E4M3),
+    "blank header": (layer(SIXTY_FOUR), {"_quantization_metadata": " "}, GROUP_64),
+    "empty header": (layer(SIXTY_FOUR), {"_quantization_metadata": "{}"}, GROUP_64),
+    "empty header entry": (layer(SIXTY_FOUR), header({"fc": {}}), GROUP_64),
+    "fp8 with a blank descriptor": (fp8_layer(bytes(8)), None, AS_E4M3),
     "marker and weight_scale": (fp8_layer() | {"scaled_fp8": torch.zeros(0)}, None, AS_E4M3),
 }
 
@@ -197,6 +202,9 @@ REFUSED = {
     "weight is torch.float32": layer(INT8, weight=FP8),
     "weight is torch.uint8": layer({"format": "float8_e4m3fn"}, weight=CODES.view(torch.uint8)),
     "weight is torch.float8_e4m3fnuz": fp8_layer({"format": "float8_e4m3fn"}, torch.float8_e4m3fnuz),
+    "blank, so its rotation is unknown": layer(bytes(40)),
+    "float32; a scaled or rotated": layer(weight=FP8),
+    "bfloat16; a scaled or rotated": layer({"convrot": True}, weight=FP8.bfloat16(), weight_scale=None),
     "not JSON": layer(b'{"format": "int8_ten'),
     "JSON objects": layer([1]),
     "uint8 vector": layer(comfy_quant=encoded(ROTATED).bfloat16()),
@@ -234,13 +242,17 @@ def with_header(text, data=b""):
     return len(text).to_bytes(8, "little") + text + data
 
 
+def empty(key, shape):
+    return json.dumps({key: {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}}).encode()
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (lambda data: b"", "truncated"),
         (lambda data: data[:40], "truncated: its header needs"),
-        (lambda data: data[:-1], "truncated or padded"),
-        (lambda data: data + b"\0", "truncated or padded"),
+        (lambda data: data[:-1], "truncated: its tensors need"),
+        (lambda data: data + bytes(19), "too long: .* has 19 more bytes"),
         (lambda data: (1 << 62).to_bytes(8, "little") + data[8:], "the limit is 100000000"),
         (lambda data: data.replace(b'"I8"', b'"I9"'), "malformed"),
         (lambda data: data.replace(b"[256,256]", b"[256,999]"), "malformed"),
@@ -249,7 +261,12 @@ def with_header(text, data=b""):
             lambda data: with_header(b'{"a":{"dtype":"F4","shape":[2],"data_offsets":[0,1]}}', b"1"),
             "a is of dtype F4",
         ),
+        (lambda data: with_header(empty("a", [0, 2**63 + 5])), "impossible shape"),
+        (lambda data: with_header(empty("a", [2**40, 0])), "impossible shape"),
+        (lambda data: with_header(empty("a", [0] * 33)), "33 dimensions; the limit is 32"),
+        (lambda data: with_header(empty("a." * 512 + "b", [0])), "1025 characters; the limit is 1024"),
         (lambda data: b"GGUF" + data, "a GGUF file"),
+        (lambda data: b"GGUF\3\0\0\0{" + bytes(99), "a GGUF file"),
         (lambda data: b"version https://git-lfs.example/spec/v1\n", "git lfs pull"),
         (lambda data: b"<!DOCTYPE html><html></html>", "a web page"),
         (lambda data: b"some other text", "not a safetensors file"),
@@ -291,37 +308,19 @@ def test_pickle_is_never_loaded(tmp_path, write):
     assert not witness.exists()
 
 
-@pytest.fixture
-def shards(saved, tmp_path):
-    """One layer, with its codes and its scale in different shards."""
-    homes = {}
-    for number, (key, tensor) in enumerate(layer().items(), 1):
-        metadata = header({"fc": SIXTY_FOUR}) if number == 2 else {"format": "pt"}
-        homes[key] = saved({key: tensor}, metadata, f"model-{number:05}-of-00002.safetensors").name
-    index = tmp_path / "model.safetensors.index.json"
-    index.write_text(json.dumps({"weight_map": homes}), encoding="utf-8-sig")
-    return index
+def test_long_names_take_memory_in_proportion(saved):
+    names = [f"{index}.{'a.' * 500}fc" for index in range(200)]
+    state = {f"{name}.weight": torch.ones(0) for name in names}
+    path = saved(state, header({"a." * depth + "fc": None for depth in range(500)}))
+    tracemalloc.start()
+    try:
+        Checkpoint(path).close()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 20 * path.stat().st_size
 
 
-@pytest.mark.parametrize("name", ["model.safetensors.index.json", ".", "model-00002-of-00002.safetensors"])
-def test_shards(shards, name):
-    assert nrmse(load(shards.parent / name)["fc.weight"].dequantize(), GROUP_64) < 1e-7
-
-
-def test_broken_sets_of_shards(shards, saved):
-    folder, homes = shards.parent, json.loads(shards.read_bytes())["weight_map"]
-    saved(layer(), name="whole.safetensors")
-    with pytest.raises(CheckpointError, match=r"index\.json, whole\.safetensors: name one"):
-        Checkpoint(folder)
-    for weight_map, message in [
-        (homes | {"lost": homes["fc.weight"]}, "lists lost, which no shard holds"),
-        (homes | {"x": "whole.safetensors"}, "is in .* as well"),
-        (homes | {"x": "../whole.safetensors"}, "outside the index's folder"),
-        ([], "not an index"),
-    ]:
-        shards.write_text(json.dumps({"weight_map": weight_map}))
-        with pytest.raises(CheckpointError, match=message):
-            Checkpoint(shards)
-    (folder / homes["fc.weight"]).unlink()
-    with pytest.raises(CheckpointError, match=r"00001-of-00002\.safetensors does not exist"):
-        Checkpoint(folder / homes["fc.weight_scale"])
+def test_a_refusal_shows_no_control_character(saved):
+    with pytest.raises(CheckpointError, match=r"layer \\x1b\[2J\\n: "):
+        Checkpoint(saved(layer(name="\x1b[2J\n", weight_scale=None)))

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import signal
+import stat
 import struct
 import sys
 
@@ -106,13 +107,17 @@ CODES, ONE = WEIGHT.to(torch.int8), torch.tensor(1.0)
     [
         ({"fc.weight": QuantizedWeight(CODES, ONE, 8)}, None, "not a power of 4"),
         ({"fc.weight": QuantizedWeight(CODES, torch.ones(16))}, None, "weight_scale has shape"),
-        ({"fc.weight": QuantizedWeight(WEIGHT, ONE)}, None, "codes of torch.float32"),
+        ({"fc.weight": QuantizedWeight(WEIGHT, ONE)}, None, "codes is of dtype torch.float32"),
         ({"fc": QuantizedWeight(CODES, ONE)}, None, "must end in .weight"),
         (
             {"fc.weight": QuantizedWeight(CODES, ONE), "fc.weight_scale": ONE},
             None,
             "both an entry and a part",
         ),
+        ({"fc.weight": QuantizedWeight(WEIGHT.to(torch.float8_e5m2), ONE, 16)}, None, "defined for INT8"),
+        ({"a" * 1025: ONE}, None, "the limit is 1024"),
+        ({"\ud800": ONE}, None, "not valid Unicode"),
+        ({3: ONE}, None, "not a string"),
         ({"step": 3}, None, "step is int"),
         ({"a": ONE, "b": torch.empty(2, device="meta")}, None, "meta device"),
         ({"a": ONE}, {"step": 3}, "strings to strings"),
@@ -133,7 +138,7 @@ def convert_fails(source, capsys):
 
     def run(status, message, target=target):
         before = {path: path.read_bytes() for path in source.parent.iterdir()}
-        assert main(["convert", str(source), str(target), "--to", "fp8", "--quiet"]) == status
+        assert main(["convert", str(source), str(target), "--to", "fp8", "--quiet", "--force"]) == status
         assert {path: path.read_bytes() for path in source.parent.iterdir()} == before
         assert message in capsys.readouterr().err
 
@@ -179,3 +184,86 @@ def test_targets_that_are_refused(convert_fails, source, tmp_path):
     convert_fails(1, "is the input", tmp_path / "alias")
     convert_fails(1, "is not a regular file", tmp_path)
     convert_fails(1, "does not exist", tmp_path / "missing" / "out")
+
+
+posix = pytest.mark.skipif(os.name != "posix", reason="links and modes")
+writers = pytest.mark.parametrize(
+    "write",
+    [
+        lambda source, target, **options: convert_checkpoint(source, target, "fp8", **options),
+        lambda source, target, **options: save_checkpoint(Checkpoint(source), target, **options),
+    ],
+    ids=["convert", "save"],
+)
+
+
+@writers
+@pytest.mark.parametrize("earlier", [b"", b"another model"])
+def test_a_file_is_replaced_only_when_asked(source, write, earlier):
+    target = source.with_name("out")
+    target.write_bytes(earlier)
+    with pytest.raises(CheckpointError, match=r"out exists; .*--force"):
+        write(source, target)
+    assert target.read_bytes() == earlier
+    write(source, target, overwrite=True)
+    assert "fc.weight" in load_file(target)
+
+
+def test_a_file_that_appears_during_the_work_is_not_replaced(source, monkeypatch):
+    target = source.with_name("out")
+    monkeypatch.setattr(os, "fsync", lambda _: target.write_bytes(b"theirs"))
+    with pytest.raises(CheckpointError, match="out exists"):
+        convert_checkpoint(source, target)
+    assert target.read_bytes() == b"theirs"
+    assert len(list(source.parent.iterdir())) == 2
+
+
+@posix
+@writers
+@pytest.mark.parametrize("given", [".", "b.sft", "m.safetensors.index.json"])
+def test_no_file_of_the_input_is_written_under_any_name(tmp_path, write, given):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    for name in "ab":
+        save_file({f"{name}.weight": WEIGHT}, folder / f"{name}.sft")
+    homes = {"weight_map": {"a.weight": "a.sft", "b.weight": "b.sft"}}
+    (folder / "m.safetensors.index.json").write_text(json.dumps(homes))
+    (folder / "config.json").write_text("{}")
+    (tmp_path / "linked").symlink_to(folder)
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    for path in before:
+        soft, hard = tmp_path / f"soft-{path.name}", tmp_path / f"hard-{path.name}"
+        soft.symlink_to(path)
+        os.link(path, hard)
+        for alias in (path, soft, hard, tmp_path / "linked" / path.name, folder / ".." / "model" / path.name):
+            with pytest.raises(CheckpointError, match="is the input"):
+                write(folder / given, alias, overwrite=True)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@posix
+@writers
+@pytest.mark.parametrize("dangling", [False, True])
+def test_a_link_stays_and_its_file_is_written(source, tmp_path, write, dangling):
+    link, real = tmp_path / "link", tmp_path / "disk" / "real"
+    real.parent.mkdir()
+    if not dangling:
+        real.write_bytes(b"earlier")
+    link.symlink_to("disk/real")
+    with pytest.raises(CheckpointError, match="link exists"):
+        write(source, link)
+    write(source, link, overwrite=True)
+    assert link.is_symlink()
+    assert "fc.weight" in load_file(real)
+
+
+@posix
+@writers
+@pytest.mark.parametrize("mode", [0o600, 0o400, 0o664])
+def test_a_replaced_file_keeps_its_mode_and_is_never_more_open(source, monkeypatch, write, mode):
+    target, seen = source.with_name("out"), []
+    target.touch()
+    target.chmod(mode)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: seen.append(os.fstat(descriptor).st_mode & 0o077))
+    write(source, target, overwrite=True)
+    assert (stat.S_IMODE(target.stat().st_mode), seen) == (mode, [0])

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 import kitchen_core as ck
 import kitchen_models as km
+from kitchen_models import _quantize
 from measures import VIEWS, nrmse, same_bits
 
 # Two roundings of Gaussian data: 0.7% each in INT8 and 2.7% in e4m3.
@@ -216,3 +218,88 @@ def test_compiles_as_one_graph(to):
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager", dynamic=True)
     for rows in (x, x[:2]):
         assert same_bits(compiled(rows), model(rows))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("placeholder", [False, True])
+def test_fp8_scales_each_token_by_its_own_size(backend, tmp_path, dtype, placeholder):
+    if backend.name.startswith("gfx10"):
+        pytest.skip("RDNA2 has no FP8 product")
+    weight = weight_in("e4m3", torch.randn(16, 64) / 16)
+    stored = replace(weight, input_scale=torch.tensor(1.0)) if placeholder else weight
+    km.save_checkpoint({"weight": stored}, tmp_path / "file")
+    layer = nn.Linear(64, 16, bias=False, dtype=dtype)
+    km.load(layer, tmp_path / "file")
+    sizes = [1e-3, 1, 8000] if dtype == torch.float16 else [1e-20, 1, 1e20]
+    x = (torch.randn(6, 64) * torch.tensor([*sizes, 0, 1, 1])[:, None]).to(dtype)
+    x[4, 3], x[5, 3] = torch.inf, torch.nan
+    out = backend.run(layer.to(backend.device), x)
+    expected = x.double() @ weight.dequantize().double().T
+    assert all(nrmse(out[row], expected[row]) < 0.06 for row in range(3))
+    assert not out[3].any()
+    assert not out[4:].isfinite().any()
+
+
+def test_a_calibrated_scale_is_the_one_used():
+    weight, x = weight_in("e4m3-input-scale", torch.randn(16, 64)), torch.randn(3, 64) * 100
+    codes = ck.quantize_per_tensor_fp8(x, weight.input_scale)
+    expected = ck.scaled_mm_fp8(codes, weight.codes.T, weight.input_scale, weight.scale)
+    assert same_bits(km.QuantizedLinear(weight)(x), expected)
+
+
+@formats
+def test_a_cast_to_fp8_and_back_changes_nothing(to):
+    layer, x = quantized(to)[0], torch.randn(3, 256)
+    expected = layer(x)
+    assert same_bits(layer.to(torch.float8_e4m3fn)(x), expected)
+    assert same_bits(layer.to(torch.float32)(x), expected)
+
+
+@formats
+@pytest.mark.parametrize(
+    ("part", "value", "message"),
+    [
+        ("weight", torch.nan, "a NaN"),
+        ("weight", -torch.inf, "an infinity"),
+        ("weight", 3e38, r"3e\+38"),
+        ("bias", torch.nan, "a NaN"),
+    ],
+)
+def test_a_bad_value_in_the_last_layer_changes_nothing(to, part, value, message):
+    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
+    getattr(model[1], part).data.view(-1)[5] = value
+    with pytest.raises(ck.ArgumentError, match=f"quantize: 1.{part} is a tensor that holds {message}"):
+        km.quantize(model, to)
+    assert type(model[0]) is nn.Linear
+    assert list(km.quantize(model, to, exclude="1").changed) == ["0"]
+
+
+@pytest.mark.parametrize("room", [0, 256 * 192, 1 << 20])
+def test_a_layer_that_fails_to_quantize_changes_nothing(monkeypatch, room):
+    model, stock = mlp(), ck.quantize_per_tensor_fp8
+    twin = copy.deepcopy(model)
+    km.quantize(twin, "fp8")
+    monkeypatch.setattr(_quantize, "WAITING_BYTES", room)
+
+    def out_of_memory(x, scale):
+        if len(x) == 48:
+            raise torch.OutOfMemoryError
+        return stock(x, scale)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ck, "quantize_per_tensor_fp8", out_of_memory)
+        with pytest.raises(torch.OutOfMemoryError):
+            km.quantize(model, "fp8")
+    assert type(model[0]) is nn.Linear
+    plan = _quantize.prepare("quantize", {"": model}, "fp8", (), ())
+    assert sum(weight.codes.nbytes for weight in plan.ready.values()) <= room
+    plan.commit()
+    assert all(same_bits(value, twin.state_dict()[key]) for key, value in model.state_dict().items())
+
+
+def test_a_compiled_model_is_quantized():
+    model, x = mlp(), torch.randn(3, 256)
+    compiled = torch.compile(model, backend="eager")
+    compiled(x)
+    assert len(km.quantize(compiled).changed) == 2
+    assert same_bits(compiled(x), model(x))

@@ -7,9 +7,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import kitchen_core as ck
 import kitchen_models as km
+from kitchen_models import _load
 from measures import cosine, nrmse, same_bits
 from models.tiny import denoise, diffusers, h3_transformer, wan, wan_inputs
 
@@ -92,6 +94,104 @@ def test_a_file_that_does_not_fit_changes_nothing(path, edit, message, tolerated
     if tolerated:
         km.load(model, path, strict=False)
         assert torch.equal(model[0].weight, state["0.weight"])
+
+
+def test_a_lenient_load_reports_both_sides(path):
+    state = network().state_dict()
+    state["\x1b[2J"] = state.pop("1.1.0.bias")
+    save_file(state, path)
+    report = km.load(network(), path, strict=False)
+    assert (list(report.missing), list(report.unused)) == (["1.1.0.bias"], ["\x1b[2J"])
+    assert re.search(r"missing: 1\n.*1\.1\.0\.bias.*\nunused: 1\n.*\\x1b", str(report))
+
+
+def test_a_buffer_that_stays_on_the_meta_device_is_named(path):
+    save_file(network().state_dict(), path)
+    model = network()
+    model.register_buffer("angles", torch.ones(4), persistent=False)
+    with pytest.warns(UserWarning, match="angles"):
+        assert list(km.load(model.to("meta"), path).missing) == ["angles"]
+
+
+def with_value(tensor, value):
+    spoilt = tensor.to(torch.float32, copy=True)
+    spoilt.view(-1)[-1] = value
+    return spoilt.to(tensor.dtype)
+
+
+BAD_VALUES = {
+    "1.1.0.weight_scale holds a NaN": ("int8-convrot", "1.1.0.weight_scale", torch.nan),
+    "1.1.0.weight holds .* overflows the model's torch.float16": ("int8-convrot", "1.1.0.weight_scale", 1e4),
+    "1.1.0.weight holds .* overflows": ("fp8", "1.1.0.weight_scale", 1e3),
+    "1.1.0.weight holds a NaN": ("fp8", "1.1.0.weight", torch.nan),
+    "1.1.0.bias holds an infinity": ("fp8", "1.1.0.bias", torch.inf),
+    "1.1.1.weight holds -65520, which overflows": ("fp8", "1.1.1.weight", -65520),
+}
+
+
+@pytest.mark.parametrize("room", [0, 1 << 20])
+@pytest.mark.parametrize("message", BAD_VALUES)
+def test_a_bad_value_changes_nothing(path, monkeypatch, message, room):
+    monkeypatch.setattr(_load, "WAITING_BYTES", room)
+    to, key, value = BAD_VALUES[message]
+    source, model = network(), network().half()
+    km.quantize(source, to)
+    state, before = source.state_dict(), list(model.parameters())
+    save_file(state | {key: with_value(state[key], value)}, path)
+    with pytest.raises(km.CheckpointError, match=message):
+        km.load(model, path)
+    assert all(old is new for old, new in zip(before, model.parameters(), strict=True))
+    save_file(state, path)
+    km.load(model, path)
+    assert same_bits(model[2].weight, source[2].weight)
+
+
+def test_values_at_the_edge_of_the_range_and_masks_load(path):
+    model = nn.Linear(16, 1, bias=False).half()
+    model.register_buffer("mask", torch.zeros(2).half())
+    mask = torch.tensor([-torch.inf, torch.finfo(torch.float32).min])
+    save_file({"weight": torch.full((1, 16), 65519.0), "mask": mask}, path)
+    km.load(model, path)
+    assert (model.weight == 65504).all()
+    assert model.mask.isneginf().all()
+
+
+def test_integers_are_not_taken_for_a_float_weight(path):
+    save_file({"weight": torch.ones(4, 4, dtype=torch.int32)}, path)
+    with pytest.raises(km.CheckpointError, match=r"weight is torch\.int32 in the file"):
+        km.load(nn.Linear(4, 4, bias=False), path)
+
+
+def test_old_weights_are_freed_as_new_ones_are_read(path, monkeypatch):
+    monkeypatch.setattr(_load, "WAITING_BYTES", 0)
+    model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(6)))
+    save_file(model.state_dict(), path)
+    storages = [StorageWeakRef(layer.weight.untyped_storage()) for layer in model]
+    stock, alive = km.Checkpoint.__getitem__, []
+
+    def counting(checkpoint, key):
+        entry = stock(checkpoint, key)
+        storages.append(StorageWeakRef(entry.untyped_storage()))
+        alive.append(sum(not storage.expired() for storage in storages))
+        return entry
+
+    monkeypatch.setattr(km.Checkpoint, "__getitem__", counting)
+    km.load(model, path)
+    assert max(alive) == 7
+
+
+@pytest.mark.parametrize("where", ["file", "model", "both"])
+def test_torch_compiles_names_are_ignored(path, where):
+    def compiled(model):
+        model[1][0] = torch.compile(model[1][0], backend="eager")
+        return torch.compile(model, backend="eager")
+
+    source, model = network(), network()
+    km.quantize(source)
+    save_file((source if where == "model" else compiled(copy.deepcopy(source))).state_dict(), path)
+    assert len(km.load(model if where == "file" else compiled(model), path).changed) == 3
+    with torch.compiler.set_stance("force_eager"):
+        assert same_bits(model(torch.arange(10)), source(torch.arange(10)))
 
 
 def test_scales_follow_a_renamed_weight(path):

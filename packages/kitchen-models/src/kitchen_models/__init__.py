@@ -5,13 +5,13 @@ from kitchen_models import _interface  # noqa: F401
 # isort: split
 from kitchen_models._attention import Attention
 from kitchen_models._checkpoint.convert import ConvertedLayer, convert_checkpoint
-from kitchen_models._checkpoint.errors import CheckpointError
 from kitchen_models._checkpoint.reader import Checkpoint
-from kitchen_models._checkpoint.weight import QuantizedWeight
 from kitchen_models._checkpoint.writer import save_checkpoint
 from kitchen_models._diffusers.optimize import optimize
 from kitchen_models._diffusers.single_file import from_single_file
 from kitchen_models._distributed import ring_attention, ulysses_attention
+from kitchen_models._errors import CheckpointError
+from kitchen_models._formats import QuantizedWeight
 from kitchen_models._linear import QuantizedLinear
 from kitchen_models._load import load
 from kitchen_models._quantize import quantize

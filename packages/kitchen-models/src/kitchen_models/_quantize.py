@@ -2,19 +2,24 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
 from kitchen_core._sdk import FLOATS, checks
 from kitchen_models import _peft
-from kitchen_models._checkpoint.policy import GROUP_SIZES, group_size_for, left_alone, matches
-from kitchen_models._checkpoint.weight import QuantizedWeight, quantize_fp8, quantize_int8
-from kitchen_models._linear import QuantizedLinear, describe, set_weight
+from kitchen_models._checkpoint.policy import left_alone, matches, patterns
+from kitchen_models._formats import TARGETS, Format, QuantizedWeight, describe, moved
+from kitchen_models._formats.values import QUANTIZABLE, fault
+from kitchen_models._linear import QuantizedLinear, set_weight
+from kitchen_models._readers import Readers
 from kitchen_models._report import Report, size_bytes
 
-FORMATS = ("int8-convrot", "fp8")
 Patterns = str | Iterable[str]
+# New weights that may wait in the host's memory while the old ones are still there. All of them would not
+# fit beside a large model, so the rest are made as the old ones go.
+WAITING_BYTES = 1 << 28
 
 
 def quantize(
@@ -24,13 +29,87 @@ def quantize(
 
     `to` is "int8-convrot" or "fp8". Embedders, modulation and output layers stay as they are, by the rule of
     `kitchen convert`. `include` and `exclude` override it, with shell-style patterns of names.
+    A refusal leaves the model as it was.
     """
     check_model("quantize", model)
-    checks.one_of("quantize", "to", to, FORMATS)
+    checks.one_of("quantize", "to", to, TARGETS)
     before = size_bytes([model])
-    chosen, kept = choose_layers("quantize", {"": model}, to, include, exclude)
-    changed = convert_layers([model], chosen, to)
-    return Report(changed, kept, before, size_bytes([model]))
+    plan = prepare("quantize", {"": model}, to, include, exclude)
+    return Report(plan.commit(), plan.kept, before, size_bytes([model]))
+
+
+@dataclass
+class Plan:
+    """Layers that have passed every check, and are not yet changed."""
+
+    models: list[nn.Module]
+    format: Format
+    layers: dict[str, nn.Linear] = field(default_factory=dict)
+    # The reason, for each of the other linear layers.
+    kept: dict[str, str] = field(default_factory=dict)
+    ready: dict[str, QuantizedWeight] = field(default_factory=dict)
+
+    @torch.no_grad()
+    def commit(self) -> dict[str, str]:
+        """Says what each layer now runs. Each old weight is freed as its successor arrives."""
+        changed = {}
+        try:
+            for name, layer in self.layers.items():
+                weight = self.ready.pop(name, None) or self.format.quantize(layer.weight)
+                set_weight(layer, moved(weight, layer.weight.device), layer.weight.dtype)
+                changed[name] = describe(weight)
+        finally:
+            for model in self.models:
+                _peft.guard_present_adapters(model, QuantizedLinear)
+        return changed
+
+
+def prepare(op: str, models: Mapping[str, nn.Module], to: str, include: Patterns, exclude: Patterns) -> Plan:
+    """Raises every refusal, and changes nothing. `models` are by the prefix of their layers' names."""
+    include, exclude = patterns(op, "include", include), patterns(op, "exclude", exclude)
+    plan = Plan(list(models.values()), TARGETS[to])
+    # Components may share weights, or whole layers.
+    together = nn.ModuleList(plan.models)
+    owners, readers, seen = count_owners(together), Readers(together), set()
+    for prefix, model in models.items():
+        check_blocks_not_offloaded(op, prefix, model)
+        layers = {name: m for name, m in model.named_modules(prefix=prefix) if isinstance(m, nn.Linear)}
+        reasons = left_alone(layers, include, exclude)
+        for name, layer in layers.items():
+            reason = _obstacle(layer, owners, plan.format) or reasons.get(name)
+            if reason := reason or readers.obstacle(layer, plan.format):
+                plan.kept[name] = reason
+            elif layer.weight.is_meta:
+                checks.refuse(op, name or "the model", "on the meta device", "loaded first")
+            elif layer not in seen:
+                seen.add(layer)
+                plan.layers[name] = layer
+    for argument, listed in (("include", include), ("exclude", exclude)):
+        for pattern in listed:
+            if not any(matches(name, pattern) for name in (*plan.layers, *plan.kept)):
+                checks.refuse(op, argument, repr(pattern), "a pattern that matches a linear layer's name")
+    for name, layer in plan.layers.items():
+        for part, tensor in layer.named_parameters(name, recurse=False):
+            if found := fault(tensor, QUANTIZABLE):
+                allowed = f"finite and below {QUANTIZABLE:g}, or its layer excluded"
+                checks.refuse(op, part, f"a tensor that holds {found}", allowed)
+    _rehearse(plan)
+    return plan
+
+
+@torch.no_grad()
+def _rehearse(plan: Plan) -> None:
+    """Quantizes a layer of each kind, so that a missing kernel or a lack of memory shows at once."""
+    room, kinds = WAITING_BYTES, set()
+    for name, layer in plan.layers.items():
+        old = layer.weight
+        kind = (old.shape, old.stride(), old.dtype, old.device)
+        if old.numel() <= room:
+            plan.ready[name] = moved(plan.format.quantize(old), torch.device("cpu"))
+            room -= old.numel()
+        elif kind not in kinds:
+            plan.format.quantize(old)
+        kinds.add(kind)
 
 
 def check_model(op: str, model: object) -> None:
@@ -52,31 +131,6 @@ def check_blocks_not_offloaded(op: str, prefix: str, model: nn.Module) -> None:
             check_not_offloaded(op, name, module)
 
 
-def choose_layers(
-    op: str, models: Mapping[str, nn.Module], to: str, include: Patterns, exclude: Patterns
-) -> tuple[dict[str, nn.Linear], dict[str, str]]:
-    """The layers to quantize, and the reason for each of the others. Every refusal is raised here."""
-    include, exclude = ([value] if isinstance(value, str) else list(value) for value in (include, exclude))
-    chosen, kept = {}, {}
-    for prefix, model in models.items():
-        check_blocks_not_offloaded(op, prefix, model)
-        layers = {name: m for name, m in model.named_modules(prefix=prefix) if isinstance(m, nn.Linear)}
-        reasons = left_alone(layers, include, exclude)
-        owners = count_owners(model)
-        for name, layer in layers.items():
-            if reason := _obstacle(layer, owners, to) or reasons.get(name):
-                kept[name] = reason
-            elif layer.weight.is_meta:
-                checks.refuse(op, name or "the model", "on the meta device", "loaded first")
-            else:
-                chosen[name] = layer
-    for argument, patterns in (("include", include), ("exclude", exclude)):
-        for pattern in patterns:
-            if not (isinstance(pattern, str) and any(matches(name, pattern) for name in (*chosen, *kept))):
-                checks.refuse(op, argument, repr(pattern), "a pattern that matches a linear layer's name")
-    return chosen, kept
-
-
 def count_owners(model: nn.Module) -> Counter[nn.Parameter]:
     return Counter(parameter for module in model.modules() for parameter in module.parameters(recurse=False))
 
@@ -89,36 +143,16 @@ def structural_obstacle(layer: nn.Module, owners: Counter[nn.Parameter]) -> str 
         return "its weight is not a plain parameter"
     if owners[layer.weight] > 1:
         return "its weight is shared"
+    if type(layer) is nn.Linear and any(hasattr(layer, name) for name in ("weight_scale", "input_scale")):
+        return "it has a scale of its own"
     return None if layer.weight.numel() else "it is empty"
 
 
-def _obstacle(layer: nn.Linear, owners: Counter[nn.Parameter], to: str) -> str | None:
+def _obstacle(layer: nn.Linear, owners: Counter[nn.Parameter], format: Format) -> str | None:
     if isinstance(layer, QuantizedLinear):
         return "already quantized"
     if obstacle := structural_obstacle(layer, owners):
         return obstacle
     if layer.weight.dtype not in FLOATS:
         return f"its weight is {layer.weight.dtype}"
-    if to == "int8-convrot" and not group_size_for(layer.in_features):
-        return f"K = {layer.in_features} is not a multiple of {GROUP_SIZES[-1]}"
-    return None
-
-
-def convert_layers(models: Iterable[nn.Module], layers: Mapping[str, nn.Linear], to: str) -> dict[str, str]:
-    changed = {}
-    for name, layer in layers.items():
-        weight = _quantized(layer, to)
-        set_weight(layer, weight, layer.weight.dtype)
-        changed[name] = describe(weight)
-    for model in models:
-        _peft.guard_present_adapters(model, QuantizedLinear)
-    return changed
-
-
-@torch.no_grad()
-def _quantized(layer: nn.Linear, to: str) -> QuantizedWeight:
-    if to == "fp8":
-        return quantize_fp8(layer.weight)
-    group_size = group_size_for(layer.in_features)
-    assert group_size
-    return quantize_int8(layer.weight, group_size)
+    return format.obstacle(tuple(layer.weight.shape))

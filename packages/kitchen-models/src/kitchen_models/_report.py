@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from kitchen_models._errors import printable
+
 
 @dataclass(frozen=True)
 class Report:
@@ -18,10 +20,16 @@ class Report:
     # Of all parameters and buffers.
     bytes_before: int = 0
     bytes_after: int = 0
+    # After `load`, by key: the model's tensors that the file did not give, and the file's that had no place.
+    missing: dict[str, str] = field(default_factory=dict)
+    unused: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         sizes = f"weights: {self.bytes_before / 1e6:,.1f} MB -> {self.bytes_after / 1e6:,.1f} MB"
-        return "\n".join([*_lines("changed", self.changed), *_lines("kept", self.kept), sizes])
+        lines = [*_lines("changed", self.changed), *_lines("kept", self.kept)]
+        for title, notes in (("missing", self.missing), ("unused", self.unused)):
+            lines += _lines(title, notes) if notes else ()
+        return "\n".join([*map(printable, lines), sizes])
 
 
 def _lines(title: str, notes: Mapping[str, str]) -> Iterator[str]:

@@ -1,17 +1,18 @@
-"""Which weights are worth quantizing, and with which ConvRot group."""
+"""Which weights are worth quantizing, by their names."""
 
 import re
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 
-# The sizes that comfy-kitchen's AMD kernels take too, so that a converted file runs without Kitchen.
-GROUP_SIZES = (256, 64, 16)
+from kitchen_core._sdk import checks
+
 EXCLUDED = "excluded"
 
 _BLOCK = re.compile(r"(^|\.)(\w*(blocks?|layers?|refiner)|h)\.\d+\.")
 _SENSITIVE = {
     "part of a VAE or text encoder": (
-        r"^(vae|audio_vae|vocoder|first_stage_model|text_encoders?|cond_stage_model|conditioner)\."
+        r"^((module|model|pipe|pipeline)\.)*((\w+_)?vae|vocoder|first_stage_model|(text|image)_encoders?"
+        r"|cond_stage_model|conditioner|clip_[lg]|t5xxl)(_?\d+)?\."
     ),
     "an embedding": r"embed|(^|[._])emb(s?[._]|s?$)|(^|\.)(shared|wte|wpe)$|relative_attention_bias",
     "modulation or a norm": r"modulation|ada_?ln|norm|(^|[._])mod([._]|$)|(^|\.)time(step)?_",
@@ -21,14 +22,22 @@ _SENSITIVE = {
 }
 
 
-def group_size_for(in_features: int) -> int | None:
-    """The largest group that divides K."""
-    return next((size for size in GROUP_SIZES if in_features % size == 0), None)
+def uncompiled(name: str) -> str:
+    """Without the part that torch.compile adds, to a model or to each of its blocks."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod") if "_orig_mod" in name else name
+
+
+def patterns(op: str, argument: str, value: str | Iterable[str]) -> list[str]:
+    listed = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(pattern, str) for pattern in listed):
+        checks.refuse(op, argument, f"{value!r:.80}", "a pattern, or a list of patterns")
+    return listed
 
 
 def matches(name: str, pattern: str) -> bool:
     """Whether a shell-style pattern matches any run of whole dot-separated parts of a layer's name."""
-    return fnmatchcase(f".{name}.", f"*.{pattern.removesuffix('.weight').strip('.')}.*")
+    whole = f"*.{pattern.removesuffix('.weight').strip('.')}.*"
+    return fnmatchcase(f".{name}.", whole) or fnmatchcase(f".{uncompiled(name)}.", whole)
 
 
 def left_alone(
@@ -39,7 +48,7 @@ def left_alone(
     `include` overrides the rule for sensitive layers, and `exclude` overrides both.
     """
     include, exclude = list(include), list(exclude)
-    has_blocks = any(_BLOCK.search(name) and not _sensitive(name) for name in names)
+    has_blocks = any(_BLOCK.search(uncompiled(name)) and not _sensitive(name) for name in names)
     reasons = {}
     for name in names:
         if any(matches(name, pattern) for pattern in exclude):
@@ -48,7 +57,7 @@ def left_alone(
             continue
         elif reason := _sensitive(name):
             reasons[name] = reason
-        elif has_blocks and not _BLOCK.search(name):
+        elif has_blocks and not _BLOCK.search(uncompiled(name)):
             reasons[name] = "outside the repeated blocks"
     return reasons
 
@@ -59,4 +68,5 @@ def natural_order(name: str) -> str:
 
 
 def _sensitive(name: str) -> str | None:
+    name = uncompiled(name)
     return next((why for why, pattern in _SENSITIVE.items() if re.search(pattern, name, re.IGNORECASE)), None)

@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -9,8 +11,8 @@ from torch import Tensor
 
 from kitchen_models._checkpoint.container import Container, TensorInfo
 from kitchen_models._checkpoint.descriptors import Layer, key_of, survey
-from kitchen_models._checkpoint.errors import CheckpointError
-from kitchen_models._checkpoint.weight import QuantizedWeight
+from kitchen_models._errors import CheckpointError, RefusedError
+from kitchen_models._formats import QuantizedWeight
 
 _Self = TypeVar("_Self", bound="Checkpoint")
 
@@ -61,6 +63,11 @@ class Checkpoint(Mapping[str, "Tensor | QuantizedWeight"]):
         self.close()
 
 
+def files_behind(state: object) -> list[Path]:
+    """Those that a writer of this state dict must leave alone."""
+    return state._contents.container.belongings() if isinstance(state, Checkpoint) else []
+
+
 class Contents:
     """What a checkpoint holds, with the layers that cannot be read set aside in `refused`."""
 
@@ -87,13 +94,14 @@ class Contents:
             raise CheckpointError(f"{self.container.path}: cannot read layer {name}: {cause}{more}")
 
     def read(self, key: str) -> Tensor | QuantizedWeight:
-        entry, tensor = self.entries[key], self.container.read(key)
-        return tensor if isinstance(entry, TensorInfo) else _assemble(entry, tensor, self.container.read)
+        return self._entry(self.entries[key], self.container.read(key))
 
     def outline(self, key: str) -> Tensor | QuantizedWeight:
         """The entry on the meta device. Only its scales are read."""
-        entry = self.entries[key]
-        tensor = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
+        entry, stored = self.entries[key], self.container.tensors[key]
+        return self._entry(entry, torch.empty(stored.shape, dtype=stored.dtype, device="meta"))
+
+    def _entry(self, entry: TensorInfo | Layer, tensor: Tensor) -> Tensor | QuantizedWeight:
         return tensor if isinstance(entry, TensorInfo) else _assemble(entry, tensor, self.container.read)
 
     def __enter__(self) -> "Contents":
@@ -117,15 +125,12 @@ def split_state_dict(state: Mapping[str, Tensor]) -> dict[str, Tensor | Quantize
 
 
 def _assemble(layer: Layer, codes: Tensor, read: Callable[[str], Tensor]) -> QuantizedWeight:
-    scale = read(layer.scale_key).to(torch.float32).reshape((-1, 1) if layer.per_row else ())
-    if not scale.isfinite().all():
-        raise CheckpointError(f"{layer.scale_key} holds a NaN or an infinity")
-    input_scale = None
-    if layer.input_scale_key:
-        input_scale = read(layer.input_scale_key).to(torch.float32).reshape(())
-        if not (input_scale.isfinite() and input_scale > 0):
-            raise CheckpointError(f"{layer.input_scale_key} is {input_scale}; it must be positive and finite")
-        # Legacy writers store 1 where they measured nothing.
-        if layer.input_scale_key.endswith("scale_input") and input_scale == 1:
-            input_scale = None
-    return QuantizedWeight(codes, scale, layer.group_size, input_scale, layer.full_precision)
+    tensors = {name: codes if name == "weight" else read(key) for name, key in layer.keys.items()}
+    try:
+        weight = layer.format.read(tensors, layer.fields)
+    except RefusedError as cause:
+        raise CheckpointError(layer.keys["weight"].removesuffix("weight") + str(cause)) from None
+    # Legacy writers store one for every layer, and ComfyUI drops those that say nothing.
+    if layer.keys.get("input_scale", "").endswith("scale_input") and weight.options.get("uncalibrated"):
+        weight = replace(weight, input_scale=None, options={})
+    return replace(weight, full_precision=layer.full_precision)

@@ -4,23 +4,28 @@ The safetensors library cannot: it wants every tensor in memory at once.
 """
 
 import ctypes
-import errno
 import json
 import os
-import secrets
-import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
 from torch import Tensor
 
-from kitchen_models._checkpoint.container import DTYPES, HEADER_KEY, HEADER_LIMIT_BYTES, TensorInfo
-from kitchen_models._checkpoint.descriptors import key_of
-from kitchen_models._checkpoint.errors import CheckpointError
-from kitchen_models._checkpoint.reader import split_state_dict
-from kitchen_models._checkpoint.weight import FORMAT_NAMES, QuantizedWeight, stored_tensors
+import kitchen_core as ck
+from kitchen_core._sdk import checks
+from kitchen_models._checkpoint.container import (
+    DTYPES,
+    HEADER_KEY,
+    HEADER_LIMIT_BYTES,
+    TensorInfo,
+    past_a_limit,
+)
+from kitchen_models._checkpoint.descriptors import key_of, split_key
+from kitchen_models._checkpoint.destination import Destination
+from kitchen_models._checkpoint.reader import files_behind, split_state_dict
+from kitchen_models._errors import CheckpointError
+from kitchen_models._formats import QuantizedWeight, stored_tensors
 
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
@@ -29,21 +34,31 @@ def save_checkpoint(
     state: Mapping[str, Tensor | QuantizedWeight],
     path: str | os.PathLike[str],
     metadata: Mapping[str, str] | None = None,
+    *,
+    overwrite: bool = False,
 ) -> None:
-    """Write a state dict as ComfyUI's quantized safetensors. `path` is replaced whole, or not at all.
+    """Write a state dict as ComfyUI's quantized safetensors, whole or not at all.
 
     A `QuantizedWeight` goes under its key `<layer>.weight`. Nothing is written that would not read back.
+    A file that exists is refused, unless `overwrite` is given.
     """
+    checks.one_of("save_checkpoint", "overwrite", overwrite, (True, False))
+    if not isinstance(state, Mapping):
+        checks.refuse("save_checkpoint", "state", f"of type {type(state).__name__}", "a state dict")
+    destination = Destination(Path(path), overwrite, files_behind(state))
     tensors: dict[str, Tensor] = {}
     for key, value in state.items():
+        if not isinstance(key, str):
+            raise CheckpointError(f"the key {key!r:.80} is not a string")
         for name, tensor in flatten(key, value).items():
             if name in tensors:
                 raise CheckpointError(f"{name} is both an entry and a part of a quantized weight")
+            if tensor.is_meta:
+                raise CheckpointError(f"{name} is on the meta device, so it has no values to write")
             tensors[name] = tensor
     split_state_dict(tensors)
-    write(
-        Path(path), {key: info_of(tensor) for key, tensor in tensors.items()}, tensors.items(), metadata or {}
-    )
+    layout = {key: info_of(tensor) for key, tensor in tensors.items()}
+    write(destination, layout, tensors.items(), metadata or {})
 
 
 def flatten(key: str, value: Tensor | QuantizedWeight) -> dict[str, Tensor]:
@@ -55,12 +70,13 @@ def flatten(key: str, value: Tensor | QuantizedWeight) -> dict[str, Tensor]:
                 f"{key} is {came}; it must be a QuantizedWeight or a tensor that safetensors holds"
             )
         return {key: value}
-    layer, _, part = key.rpartition(".")
+    layer, part = split_key(key)
     if part != "weight":
         raise CheckpointError(f"{key} is a QuantizedWeight; its key must end in .weight")
-    if value.codes.dtype not in FORMAT_NAMES:
-        raise CheckpointError(f"{key} has codes of {value.codes.dtype}; they must be int8, e4m3fn or e5m2")
-    return {key_of(layer, name): tensor for name, tensor in stored_tensors(value).items()}
+    try:
+        return {key_of(layer, name): tensor for name, tensor in stored_tensors(value).items()}
+    except ck.ArgumentError as error:
+        raise CheckpointError(f"{key} is in no format that Kitchen has. {error}") from None
 
 
 def info_of(tensor: Tensor) -> TensorInfo:
@@ -68,14 +84,14 @@ def info_of(tensor: Tensor) -> TensorInfo:
 
 
 def write(
-    path: Path,
+    destination: Destination,
     layout: Mapping[str, TensorInfo],
     tensors: Iterable[tuple[str, Tensor]],
     metadata: Mapping[str, str],
 ) -> None:
     """`tensors` gives each key of `layout` once, in any order."""
     header, offsets, size = _header(layout, metadata)
-    with _replacing(path, size) as file:
+    with destination.open(size) as file:
         file.write(header)
         for key, tensor in tensors:
             assert info_of(tensor) == layout[key], key
@@ -101,13 +117,18 @@ def _header(
     # The widest elements first, after a header padded to 8 bytes: then each tensor is aligned, with no gaps.
     for key in sorted(layout, key=lambda key: (-layout[key].dtype.itemsize, key)):
         info, offsets[key] = layout[key], end
+        if fault := past_a_limit(key, info.shape):
+            raise CheckpointError(fault)
         end += info.nbytes
         fields[key] = {
             "dtype": _DTYPE_NAMES[info.dtype],
             "shape": info.shape,
             "data_offsets": [offsets[key], end],
         }
-    text = json.dumps(fields, separators=(",", ":"), ensure_ascii=False).encode()
+    try:
+        text = json.dumps(fields, separators=(",", ":"), ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        raise CheckpointError(f"a key or the metadata is not valid Unicode: {error}") from None
     text += b" " * (-len(text) % 8)
     if len(text) > HEADER_LIMIT_BYTES:
         raise CheckpointError(f"the header would have {len(text)} bytes; the limit is {HEADER_LIMIT_BYTES}")
@@ -115,31 +136,6 @@ def _header(
 
 
 def _write_bytes(file: BinaryIO, tensor: Tensor) -> None:
-    if tensor.is_meta:
-        raise CheckpointError("a tensor is on the meta device, so it has no values to write")
     packed = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     if packed.nbytes:
         file.write((ctypes.c_char * packed.nbytes).from_address(packed.data_ptr()))
-
-
-@contextmanager
-def _replacing(path: Path, size: int) -> Iterator[BinaryIO]:
-    """A file beside `path` that takes its place once it is whole and on the disk."""
-    if path.exists() and not path.is_file():
-        raise CheckpointError(f"{path} is not a regular file; name the file to write")
-    if not path.parent.is_dir():
-        raise CheckpointError(f"the folder {path.parent} does not exist")
-    disk = shutil.disk_usage(path.parent)
-    # Some network file systems report no size at all.
-    if disk.total and disk.free < size:
-        raise OSError(errno.ENOSPC, f"{path} needs {size} bytes, and its disk has {disk.free} free")
-    partial = path.with_name(f"{path.name[:64]}.{secrets.token_hex(4)}.partial")
-    try:
-        with partial.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except BaseException:
-        partial.unlink(missing_ok=True)
-        raise

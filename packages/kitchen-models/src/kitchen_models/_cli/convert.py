@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kitchen_core._sdk import Subparsers
-from kitchen_models._checkpoint.convert import TARGETS, convert_checkpoint
-from kitchen_models._checkpoint.errors import CheckpointError
+from kitchen_models._checkpoint.convert import convert_checkpoint, targets
 from kitchen_models._cli import output
+from kitchen_models._errors import CheckpointError
 
 
 def register(subparsers: Subparsers) -> None:
@@ -19,7 +19,7 @@ def register(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser("convert", help=summary, description=f"{summary.capitalize()}.")
     parser.add_argument("source", metavar="IN", type=Path, help=output.PATH_HELP)
     parser.add_argument("target", metavar="OUT", type=Path, help="the safetensors file to write")
-    parser.add_argument("--to", choices=TARGETS, required=True)
+    parser.add_argument("--to", choices=targets(), required=True)
     for option, text in (
         ("--include", "convert these layers although they are sensitive; '*' is all"),
         ("--exclude", "leave these layers alone, such as 'blocks.0' or 'ffn.*'"),
@@ -27,6 +27,9 @@ def register(subparsers: Subparsers) -> None:
         parser.add_argument(
             option, metavar="PATTERN", action="append", default=[], help=f"{text} (repeatable)"
         )
+    parser.add_argument(
+        "--force", action="store_true", help="replace OUT if it exists, unless it is part of IN"
+    )
     parser.add_argument("--quiet", action="store_true", help="print the summary alone")
     parser.set_defaults(run=run)
 
@@ -57,6 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
                 include=arguments.include,
                 exclude=arguments.exclude,
                 progress=not arguments.quiet,
+                overwrite=arguments.force,
             )
     except CheckpointError as error:
         return output.failure("convert", error)

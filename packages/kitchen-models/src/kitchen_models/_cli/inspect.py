@@ -2,7 +2,7 @@
 
 import argparse
 from collections import defaultdict
-from functools import cache
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,13 +11,16 @@ from torch import Tensor
 import kitchen_core as ck
 from kitchen_core._sdk import Subparsers, add_device, chosen_device, platform
 from kitchen_models._checkpoint import policy, writer
-from kitchen_models._checkpoint.convert import format_of
-from kitchen_models._checkpoint.errors import CheckpointError
+from kitchen_models._checkpoint.convert import label_of
 from kitchen_models._checkpoint.reader import Contents
-from kitchen_models._checkpoint.weight import QuantizedWeight
 from kitchen_models._cli import output
+from kitchen_models._errors import CheckpointError
+from kitchen_models._formats import QuantizedWeight, describe, format_of
 
+_DEQUANTIZED = "PyTorch, on the dequantized weight"
 _TOKENS = 256
+# The ops' results are allocated, and PyTorch's own steps run.
+_ACTIVATION_ELEMENTS = 1 << 22
 
 
 def register(subparsers: Subparsers) -> None:
@@ -59,7 +62,7 @@ def _report(contents: Contents, arguments: argparse.Namespace) -> int:
     )
     device = platform.current.torch_device(gpu) if gpu else torch.device("cpu")
 
-    explained = cache(_explain)
+    explained: dict[tuple[str, tuple[int, ...]], str] = {}
     groups: dict[tuple[str, str], list[int]] = defaultdict(list)
     rows = []
     for key, value in outlines.items():
@@ -67,14 +70,15 @@ def _report(contents: Contents, arguments: argparse.Namespace) -> int:
         shape = contents.entries[key].shape
         if isinstance(value, Tensor):
             runs = "PyTorch"
-        elif value.full_precision or len(shape) != 2:
-            runs = "PyTorch, on the dequantized weight"
+        elif value.full_precision or len(shape) != 2 or 0 in shape:
+            runs = _DEQUANTIZED
         else:
-            runs = explained(device, value.codes.dtype, shape, value.group_size)
-        groups[format_of(value), runs].append(nbytes)
+            kind = describe(value), shape
+            runs = explained[kind] = explained.get(kind) or _explain(device, value)
+        groups[label_of(value), runs].append(nbytes)
         if isinstance(value, QuantizedWeight) or (key.endswith(".weight") and len(shape) > 1):
             rows.append(
-                (key.removesuffix(".weight"), output.shape(shape), format_of(value), output.size(nbytes))
+                (key.removesuffix(".weight"), output.shape(shape), label_of(value), output.size(nbytes))
             )
     if arguments.layers:
         output.line()
@@ -104,19 +108,20 @@ def _list_refused(refused: dict[str, str], every: bool) -> None:
             output.line(f"  {name}: {cause}")
 
 
-def _explain(device: torch.device, dtype: torch.dtype, shape: tuple[int, ...], group_size: int | None) -> str:
-    """Asks the dispatcher about a linear layer of this shape. Nothing runs."""
-    weight = torch.empty((), dtype=dtype, device=device).expand(shape)
-    x = torch.empty((), dtype=torch.bfloat16, device=device).expand(_TOKENS, shape[1])
-    scale = torch.empty((), device=device)
+def _explain(device: torch.device, outline: QuantizedWeight) -> str:
+    """Asks the dispatcher about a linear layer like this one. No kernel runs."""
 
-    def linear() -> None:
-        if dtype == torch.int8:
-            ck.int8_linear(x, weight, scale, convrot=bool(group_size), convrot_groupsize=group_size or 256)
-        else:
-            ck.scaled_mm_fp8(ck.quantize_per_tensor_fp8(x, scale), weight.T, scale, scale)
+    def stand_in(dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty((), dtype=dtype, device=device).expand(shape)
 
-    steps = ck.explain(linear).steps
+    format = format_of(outline)
+    tensors = {part: stand_in(tensor.dtype, tensor.shape) for part, tensor in format.pack(outline).items()}
+    weight = replace(outline, **format.unpack(tensors))
+    tokens = max(1, min(_TOKENS, _ACTIVATION_ELEMENTS // max(outline.shape)))
+    x = stand_in(torch.bfloat16, (tokens, outline.shape[1]))
+    steps = ck.explain(lambda: format.linear(weight, x, None, x.dtype, None)).steps
+    if not steps:
+        return _DEQUANTIZED
     slow = [step for step in steps if step.backend == "eager"]
     if not slow:
         return f"Kitchen's {steps[0].backend} kernels"

@@ -1,8 +1,11 @@
 """What the checkpoint commands print."""
 
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TextIO
+
+from kitchen_models._errors import printable
 
 PATH_HELP = "a safetensors file; or one of its shards, their index or their folder"
 
@@ -22,15 +25,18 @@ def shape(extents: Sequence[int]) -> str:
     return "x".join(map(str, extents))
 
 
-def _printable(text: str, stream: TextIO) -> str:
+def _print(text: str, stream: TextIO) -> None:
     """Names come from the file: escape its control characters, and what the console cannot encode."""
-    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
     encoding = stream.encoding or "utf-8"
-    return text.encode(encoding, "backslashreplace").decode(encoding)
+    try:
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    except BrokenPipeError:
+        # The reader has seen enough, as `head` does. Python flushes again at exit, which must not fail.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def line(text: str = "") -> None:
-    print(_printable(text, sys.stdout))
+    _print(text, sys.stdout)
 
 
 def table(heading: Sequence[str], body: Iterable[Sequence[str]]) -> None:
@@ -41,5 +47,5 @@ def table(heading: Sequence[str], body: Iterable[Sequence[str]]) -> None:
 
 
 def failure(command: str, message: object) -> int:
-    print(_printable(f"kitchen {command}: {message}", sys.stderr), file=sys.stderr)
+    _print(f"kitchen {command}: {message}", sys.stderr)
     return 1

@@ -11,14 +11,9 @@ from kitchen_models import _peft
 from kitchen_models._attention import Attention, Router
 from kitchen_models._diffusers import convolution, routing
 from kitchen_models._diffusers.override import Change, Fusion, Options, has_foreign_forward
+from kitchen_models._formats import TARGETS
 from kitchen_models._linear import QuantizedLinear
-from kitchen_models._quantize import (
-    FORMATS,
-    Patterns,
-    check_blocks_not_offloaded,
-    choose_layers,
-    convert_layers,
-)
+from kitchen_models._quantize import Patterns, check_blocks_not_offloaded, prepare
 from kitchen_models._report import Report, size_bytes
 
 _OP = "optimize"
@@ -45,7 +40,7 @@ def optimize(
     norms of the VAE and of the denoiser: True, or "int8" for INT8 convolutions. None or False leaves a part
     out. Call it before you enable offloading, and again whenever you want other settings.
     """
-    checks.one_of(_OP, "linears", linears, (*FORMATS, None))
+    checks.one_of(_OP, "linears", linears, (*TARGETS, None))
     checks.one_of(_OP, "vae", vae, _SWITCH)
     checks.one_of(_OP, "unet", unet, _SWITCH)
     if not linears and (include or exclude):
@@ -64,9 +59,10 @@ def optimize(
                 checks.refuse(_OP, "attention.dense_steps", attention.dense_steps, allowed)
 
     layers: dict[str, nn.Linear] = {}
-    if linears:
-        layers, reasons = choose_layers(_OP, denoisers, linears, include, exclude)
-        kept |= reasons
+    quantizing = prepare(_OP, denoisers, linears, include, exclude) if linears else None
+    if quantizing:
+        layers = quantizing.layers
+        kept |= quantizing.kept
     fusions = _fusions()
     if not fusions:
         reason = f"no fused blocks: they are tested on diffusers {', '.join(TESTED_RELEASES)}"
@@ -84,7 +80,7 @@ def optimize(
             )
 
     before = size_bytes(models.values())
-    changed = convert_layers(denoisers.values(), layers, linears) if linears else {}
+    changed = quantizing.commit() if quantizing else {}
     routing.count_steps(target, denoisers.values(), router)
     if linears and not isinstance(target, nn.Module):
         _peft.guard(target, QuantizedLinear)

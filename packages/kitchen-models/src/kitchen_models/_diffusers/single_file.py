@@ -8,7 +8,6 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from kitchen_core._sdk import FLOATS, checks
-from kitchen_models._checkpoint.errors import CheckpointError
 from kitchen_models._checkpoint.reader import Checkpoint
-from kitchen_models._checkpoint.weight import QuantizedWeight
+from kitchen_models._errors import CheckpointError
+from kitchen_models._formats import QuantizedWeight, pick_rows
 from kitchen_models._load import Entry, assign, check_fit, find_prefix, targets_of
 
 _OP = "from_single_file"
@@ -80,7 +79,7 @@ def from_single_file(
         entries = _in_diffusers_layout(convert, entries)
     ignored = model._keys_to_ignore_on_load_unexpected or ()
     shapes = {
-        key: tuple((entry.codes if isinstance(entry, QuantizedWeight) else entry).shape)
+        key: tuple(entry.shape)
         for key, entry in entries.items()
         if key in targets or not any(re.search(pattern, key) for pattern in ignored)
     }
@@ -119,10 +118,10 @@ def _in_diffusers_layout(convert: Callable[..., Any], entries: dict[str, Entry])
         entry = entries.pop(key)
         if not isinstance(entry, QuantizedWeight):
             state[key] = entry
-        elif entry.codes.ndim != 2:
+        elif len(entry.shape) != 2:
             state[key] = entry.dequantize()
         else:
-            weights[number], rows = entry, torch.arange(len(entry.codes))
+            weights[number], rows = entry, torch.arange(entry.shape[0])
             state[key] = torch.stack((torch.full_like(rows, number), rows), 1).as_subclass(_Rows)
     try:
         converted = convert(checkpoint=state)
@@ -148,12 +147,4 @@ def _in_diffusers_layout(convert: Callable[..., Any], entries: dict[str, Entry])
 
 
 def _pick(weight: QuantizedWeight, rows: Tensor) -> QuantizedWeight:
-    if torch.equal(rows, torch.arange(len(weight.codes))):
-        return weight
-    # Each part owns its scales: safetensors refuses to save shared tensors.
-    return replace(
-        weight,
-        codes=weight.codes.view(torch.uint8)[rows].view(weight.codes.dtype),
-        scale=weight.scale[rows] if weight.scale.ndim else weight.scale.clone(),
-        input_scale=None if weight.input_scale is None else weight.input_scale.clone(),
-    )
+    return weight if torch.equal(rows, torch.arange(weight.shape[0])) else pick_rows(weight, rows)
