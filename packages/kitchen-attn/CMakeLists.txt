@@ -7,7 +7,8 @@ include(Kitchen)
 
 kitchen_add_wheel(kitchen_attn
   LAUNCHERS csrc/launchers.cpp
-  KERNELS csrc/int8/attention.hip csrc/int8/attention_prepare.hip
+  KERNELS csrc/int8/attention.hip csrc/int8/attention_survey.hip csrc/int8/attention_measure.hip
+          csrc/int8/attention_pack.hip
           csrc/half/half_attention.hip csrc/half/half_pack.hip
           csrc/rope/rope.hip
           csrc/sol/sol_pool.hip csrc/sol/sol_route.hip csrc/sol/sol_tokens.hip

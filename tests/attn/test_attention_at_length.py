@@ -1,13 +1,14 @@
 """What only a real GPU can show: accuracy, memory and index widths at the lengths of video."""
 
 import itertools
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import kitchen_core as ck
-from kitchen_attn import _launch
+from kitchen_core._machine.plugin import portable_loops
 from measures import cosine, nrmse, same_bits
 
 large = pytest.mark.large
@@ -34,7 +35,7 @@ def peak_bytes(call):
     return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
 
 
-@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("loop", [nullcontext, portable_loops])
 @pytest.mark.parametrize(
     ("rows", "options"),
     [
@@ -43,10 +44,9 @@ def peak_bytes(call):
     ],
     ids=str,
 )
-def test_sol_attn_is_close_to_its_reference_and_repeats(rows, options, portable, gpu, monkeypatch):
-    monkeypatch.setattr(_launch, "portable", portable)
+def test_sol_attn_is_close_to_its_reference_and_repeats(rows, options, loop, gpu):
     q, k, v = normal(1, rows, 3, 2, 128).unbind(2)
-    with gpu.running():
+    with gpu.running(), loop():
         out, again = (
             ck.sol_attn(q, k, v, **options),
             ck.sol_attn(*(x.contiguous() for x in (q, k, v)), **options),
@@ -55,13 +55,12 @@ def test_sol_attn_is_close_to_its_reference_and_repeats(rows, options, portable,
     assert cosine(out, reference(q, k, v, **options)) > 0.9995
 
 
-@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("loop", [nullcontext, portable_loops])
 @pytest.mark.parametrize("rows", [4096, 32768])
-def test_token_aug_is_as_good_as_its_reference_and_repeats(rows, portable, gpu, monkeypatch):
+def test_token_aug_is_as_good_as_its_reference_and_repeats(rows, loop, gpu):
     """INT8 scores put a few keys on the other side of a bin's edge. That differs, but is no worse."""
-    monkeypatch.setattr(_launch, "portable", portable)
     q, k, v = torch.randn(3, 1, rows, 2, 128).bfloat16().cuda()
-    with gpu.running():
+    with gpu.running(), loop():
         out, again = (ck.sol_attn(q, k, v, 1.4, token_aug=256) for _ in range(2))
     expected = reference(q, k, v, tau=1.4, token_aug=256)
     exact = scaled_dot_product_attention(*heads_first(q, k, v)).transpose(1, 2)

@@ -13,13 +13,13 @@ from cases.attn_dense import TOLERANCE, in_two_steps
 from cases.attn_sol import CASES as SOL_CASES
 from families import FAMILIES
 from kitchen_attn import _launch, _launchers
+from kitchen_core._machine.plugin import portable_loops
 from measures import nrmse, same_bits
 
 
 @pytest.mark.parametrize(("rows", "channels", "masked"), [(1, 64, False), (130, 128, False), (250, 64, True)])
 def test_tall_blocks(rows, channels, masked, kernel_backend, monkeypatch):
-    monkeypatch.setattr(_launch, "portable", True)
-    monkeypatch.setattr(_launch, "dense_rows", 128)
+    monkeypatch.setattr(_launch, "block_rows", 128)
     q, k, v = (
         torch.randn(1, heads, count, channels).half() for heads, count in [(2, rows), (1, 200), (1, 200)]
     )
@@ -33,10 +33,10 @@ def test_tall_blocks(rows, channels, masked, kernel_backend, monkeypatch):
 @pytest.mark.parametrize(
     "case", DENSE_CASES + SOL_CASES, ids=lambda case: f"{case.function.__name__}-{case.label}"
 )
-def test_the_portable_loop_on_a_gpu_that_has_another(case, gpu, monkeypatch):
-    monkeypatch.setattr(_launch, "portable", True)
+def test_the_portable_loop_on_a_gpu_that_has_another(case, gpu):
     arguments = case.arguments()
-    case.verify(gpu.run(case.function, **arguments), **arguments)
+    with portable_loops():
+        case.verify(gpu.run(case.function, **arguments), **arguments)
 
 
 def test_two_steps_give_the_same_bits_as_one(backend):
@@ -108,7 +108,6 @@ def test_cutting_the_work_changes_no_bit(options, kernel_backend, monkeypatch):
             return ck.int8_attention(*(x.transpose(1, 2) for x in (q, k, v)))
         return ck.sol_attn(q, k, v, **options)
 
-    monkeypatch.setattr(_launch, "dense_rows", 64)
     whole = kernel_backend.run(attend, q, k, v)
     monkeypatch.setattr(_launch, "most_blocks", 1)
     assert same_bits(kernel_backend.run(attend, q, k, v), whole)

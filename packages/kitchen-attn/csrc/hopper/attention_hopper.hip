@@ -134,13 +134,9 @@ KITCHEN_DEVICE void attend(const AttendArgs& args) {
     IntegerSums sums[Tiles * kFragments];
 #pragma unroll
     for (int f = 0; f < Tiles * kFragments; ++f) sums[f] = fragment_of(products, f);
-    auto weights =
-        work.weigh(row_scales, sums, scales, [&](int i) KITCHEN_INLINE { return tile_at(step, i); });
+    const auto weights =
+        work.weigh(row_scales, sums, scales, [&](int i) KITCHEN_INLINE { return tile_at(step, i); }, Tiles == 2 && 2 * step + 1 == count);
     if (reads_scales) shared.empty[kK][stage].arrive();
-    if (Tiles == 2 && 2 * step + 1 == count) {
-#pragma unroll
-      for (int f = kFragments; f < Tiles * kFragments; ++f) weights.bytes[f] = {};
-    }
     const Gain gain = average.admit(weights);
 
     shared.full[kV][stage].wait(parity);

@@ -8,8 +8,8 @@ namespace kitchen::attention {
 
 // Blocks `first` to `end`, counted through the heads, of one tile of queries each.
 inline void attend_on_hopper(const Queue& queue, const Problem& problem, AttendArgs args, Overrides overrides,
-                             i64 first, i64 end) {
-  Launch launch = hopper_kernel(problem, args);
+                             i64 first, i64 end, int forced_tiles = 0) {
+  Launch launch = hopper_kernel(problem, args, forced_tiles);
   const i64 most =
       hopper_blocks_per_launch(queue.hardware(), problem.dim, problem.k.tiles() + args.extra_tiles);
   in_launches(first, end, overrides.limit(most), [&](i64 from, i64 count) {

@@ -6,10 +6,12 @@
 
 namespace kitchen::attention {
 
-inline Launch hopper_kernel(const Problem& problem, const AttendArgs& args) {
+// `forced_tiles` is 2 to take two tiles a step wherever long keys would.
+inline Launch hopper_kernel(const Problem& problem, const AttendArgs& args, int forced_tiles) {
   // Two tiles a step are quicker, but round their weights against one maximum, which adds 4% to the error.
   // Dense attention takes them where they save the most.
-  const bool sparse = args.routes.lists || (!args.mask.data && problem.dim == 128 && problem.k.rows > 2048);
+  const bool sparse = args.routes.lists ||
+                      (!args.mask.data && problem.dim == 128 && (problem.k.rows > 2048 || forced_tiles == 2));
   return {"attention_hopper",
           problem.kernel(sparse ? "attend_hopper_" : "attend_hopper_dense_"),
           {},

@@ -10,7 +10,7 @@
 //   weigh(sums, scales, tile, take)    calls take(weights), unless the tile is to be left out
 #pragma once
 
-#include "int8/softmax.h"
+#include "int8/average.h"
 
 namespace kitchen::attention {
 

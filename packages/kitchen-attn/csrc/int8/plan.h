@@ -15,13 +15,12 @@ inline i64 items_per_launch(const Hardware& hardware, int dim, i64 tile_pairs) {
   return (each > 24 ? each / 24 * 24 : each) * hardware.multiprocessors;
 }
 
-// For tests and benchmarks: whether to keep Hopper to the loop that RDNA runs, the height of dense blocks,
-// and the most blocks in a launch. The numbers are 0 to choose.
+// For checks and tests: the height of the portable loop's blocks, which also asks for that loop, and the most
+// blocks in a launch. 0 leaves the choice to the plan.
 struct Overrides {
-  bool portable;
   int rows, most_blocks;
 
-  Overrides(const std::array<int, 3>& n) : portable(n[0]), rows(n[1]), most_blocks(n[2]) {}
+  Overrides(const std::array<int, 2>& n) : rows(n[0]), most_blocks(n[1]) {}
   i64 limit(i64 chosen) const { return most_blocks ? most_blocks : chosen; }
 };
 

@@ -7,8 +7,8 @@
 // - V is unsigned, so P . V is not negative, and its bits are the subnormal float sum * 2^-149. One fma adds
 //   it to the output, with the step's gain. V's offset of 128 comes off at the end.
 //
-// Gains are relative to a reference that follows the running maximum only when that is far ahead, so the
-// output is hardly ever rescaled.
+// The weights are also summed before they are rounded. Keys under a 510th of their step's top round to
+// nothing, however many they are; what they weighed goes to the mean of V.
 #pragma once
 
 #include "common/mask.h"
@@ -23,6 +23,7 @@ constexpr float kScoreOrigin = 0x1.8p23f;
 constexpr i32 kScoreOriginBits = 0x4b400000;
 
 using IntegerSums = Sums<Element::i8>;
+using Columns = Packed<float, kLaneColumns>;
 using PerRow = Packed<float, kLaneRows>;
 
 // The key, of a tile's 64, in a column of a fragment of scores: the byte that its weight will have in the
@@ -80,7 +81,17 @@ KITCHEN_DEVICE void add_to(Four& scores, const Four& bias) {
   for (int c = 0; c < 4; ++c) scores[c] += bias[c];
 }
 
-// Whether any of the tiles has a key with a bias.
+// Takes all weight from the keys whose bits are set.
+template <int Tiles>
+KITCHEN_DEVICE void hide_keys(IntegerSums* scores, const u64 (&hidden)[Tiles]) {
+  if (Tiles == 1 && !hidden[0]) return;  // With two tiles there are no registers for the branch.
+  adjust_scores<Tiles>(scores, [&](int i, int, u32 key, Four& four) KITCHEN_INLINE {
+#pragma unroll
+    for (int c = 0; c < 4; ++c) four[c] = u32(hidden[i] >> key) >> c & 1 ? -kInfinity : four[c];
+  });
+}
+
+// Whether any of the tiles has a key with a bias, or one that is set apart.
 template <int Tiles>
 KITCHEN_DEVICE bool has_bias(const LaneScales (&scales)[Tiles]) {
   return ballot((bit_cast<i32>(scales[0][0]) | bit_cast<i32>(scales[Tiles - 1][0])) < 0);
@@ -90,6 +101,7 @@ KITCHEN_DEVICE bool has_bias(const LaneScales (&scales)[Tiles]) {
 template <int Tiles>
 struct Weights {
   SumBytes bytes[Tiles * kFragments];
+  PerRow unrounded;  // the lane's sums, in which a byte's 1 is 2^kLog2ByteUnit
   PerRow top;
 
   KITCHEN_DEVICE Mma::Left operand(int slice) const {
@@ -130,14 +142,31 @@ struct Exponents {
   KITCHEN_DEVICE Weights<Tiles> apply(const IntegerSums* sums) const {
     Weights<Tiles> weights;
     weights.top = top;
+    Four exact[2 * Tiles * kFragments];
 #pragma unroll
     for (int run = 0; run < 2 * Tiles * kFragments; ++run) {
       const int f = run / 2, first = run % 2 * 4, r = first / kLaneColumns,
                 s = scale_of(f, first % kLaneColumns);
-      const auto weight = [&](int i) KITCHEN_INLINE {
-        return fast_exp2(fma(bit_cast<float>(sums[f][first + i]), unit[r][s], offset[r][s]));
-      };
-      weights.bytes[f][run % 2] = round_to_bytes(weight(0), weight(1), weight(2), weight(3));
+      Four& w = exact[run];
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        w[i] = fast_exp2(fma(bit_cast<float>(sums[f][first + i]), unit[r][s], offset[r][s]));
+      weights.bytes[f][run % 2] = round_to_bytes(w[0], w[1], w[2], w[3]);
+    }
+    // RDNA issues these two at a time if they are in a run of their own, and in independent chains. With two
+    // rows to a lane there are no registers for that.
+    constexpr int kChains = kLaneRows == 1 ? 4 : 1;
+    schedule_barrier();
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      float sum[kChains];
+#pragma unroll
+      for (int i = 0; i < Tiles * kFragments * kLaneColumns; ++i) {
+        const float weight = exact[i / 4 * kLaneRows + r][i % 4];
+        sum[i % kChains] = i < kChains ? weight : sum[i % kChains] + weight;
+      }
+      weights.unrounded[r] = sum[0];
+      if constexpr (kChains == 4) weights.unrounded[r] = (sum[0] + sum[2]) + (sum[1] + sum[3]);
     }
     return weights;
   }
@@ -153,8 +182,8 @@ class RowScales {
       scale_[r] = of_wave[Mma::row(r)];
       largest = greater(largest, bit_cast<u32>(scale_[r]));
     }
-    const float limit = 0.25f * fast_rcp(bit_cast<float>(largest));
-    limit_bits_ = opaque(limit > 0 && !never_plain ? bit_cast<u32>(fmin(limit, 1e30f)) : 0);
+    const float limit = 0.25f * fast_rcp(bit_cast<float>(reduce_lanes(largest, Max())));
+    limit_bits_ = uniform(limit > 0 && !never_plain ? bit_cast<u32>(fmin(limit, 1e30f)) : 0);
   }
 
   KITCHEN_DEVICE float operator[](int r) const { return scale_[r]; }
@@ -214,85 +243,6 @@ class RowScales {
  private:
   PerRow scale_;
   u32 limit_bits_;
-};
-
-// A step's gain for each row, twice: RDNA issues two fmas at once only if they read different registers.
-struct Gain {
-  PerRow copies[2];
-};
-
-// The weighted sum of `Channels` channels of V, and the sum of the weights.
-template <int Channels>
-class Average {
- public:
-  KITCHEN_DEVICE Average() {
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) reference_[r] = kLowest;
-  }
-
-  // Counts a step's weights in, and gives the gain for add().
-  template <int Tiles>
-  KITCHEN_DEVICE Gain admit(const Weights<Tiles>& weights) {
-    bool ahead = false;
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) ahead |= weights.top[r] - reference_[r] > kMostAhead;
-    if (__builtin_expect(ballot(ahead) != 0, 0)) rescale(weights.top);
-    Gain gain;
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) {
-      u32 sum = 0;
-#pragma unroll
-      for (int i = 0; i < Tiles * kFragments * kLaneWords; ++i) {
-        sum = add_bytes(weights.bytes[i / kLaneWords][r * kLaneWords + i % kLaneWords], sum);
-      }
-      gain.copies[0][r] = fast_exp2(weights.top[r] - reference_[r] + kGainExponent);
-      gain.copies[1][r] = settled(gain.copies[0][r]);
-      total_[r] = fma(bit_cast<float>(sum), gain.copies[0][r], total_[r]);
-    }
-    return gain;
-  }
-
-  KITCHEN_DEVICE void add(int fragment, const IntegerSums& sums, const Gain& gain) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      sums_[fragment][i] =
-          fma(bit_cast<float>(sums[i]), gain.copies[i % 2][i / kLaneColumns], sums_[fragment][i]);
-    }
-  }
-
-  // After the last step: log2 of a row's total weight, which code() needs to have been asked for.
-  KITCHEN_DEVICE float finish(int r) {
-    const float total = Mma::reduce_row(total_[r], Sum());
-    total_[r] = total == 0 ? 0 : 1 / total;
-    return reference_[r] + fast_log2(total * (0x1p53f / 255));  // 53 = 149 - kGainExponent
-  }
-
-  // The average of V's signed codes.
-  KITCHEN_DEVICE float code(int fragment, int r, int c) const {
-    return fma(sums_[fragment][r * kLaneColumns + c], total_[r], -128.0f);
-  }
-
- private:
-  static constexpr int kLaneWords = kLaneColumns / 4;
-  // Gains stay below 2^120, and with the subnormals' 2^-149 the sums have room on both sides.
-  static constexpr float kGainExponent = 96, kMostAhead = 24;
-
-  KITCHEN_DEVICE void rescale(const PerRow& top) {
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) {
-      const float next = top[r] - reference_[r] > kMostAhead ? top[r] : reference_[r];
-      const float factor = fast_exp2(reference_[r] - next);
-      reference_[r] = next;
-      total_[r] *= factor;
-#pragma unroll
-      for (int i = 0; i < Channels / 16 * kLaneColumns; ++i) {
-        sums_[i / kLaneColumns][r * kLaneColumns + i % kLaneColumns] *= factor;
-      }
-    }
-  }
-
-  PerRow reference_, total_ = {};
-  float sums_[Channels / 16][8] = {};
 };
 
 }  // namespace kitchen::attention

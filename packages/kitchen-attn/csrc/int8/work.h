@@ -2,11 +2,10 @@
 // output. The portable loop and Hopper's share it.
 #pragma once
 
-#include "int8/softmax.h"
+#include "int8/apart.h"
+#include "int8/average.h"
 
 namespace kitchen::attention {
-
-using Columns = Packed<float, kLaneColumns>;
 
 // How much higher a row's scores are against the quantized keys than against keys centred on `mu`.
 template <int D>
@@ -60,8 +59,14 @@ class BlockWork {
     }
   }
 
-  // False for the partner of an odd last block.
-  KITCHEN_DEVICE bool exists() const { return !Sparse || exists_; }
+  // False for the partner of an odd last block, and for a block with no row to store.
+  KITCHEN_DEVICE bool exists() const {
+    if (!Masks || !args_.only_rows.data) return !Sparse || exists_;
+    bool any = false;
+#pragma unroll
+    for (int row = 0; row < Rows; row += kWaveSize) any |= is_stored(args_, first_row_ + row + lane_index());
+    return ballot(any);
+  }
   KITCHEN_DEVICE const i8* queries() const { return args_.queries.codes + (padded_head() + first_row_) * D; }
   KITCHEN_DEVICE int rows() const { return lesser(args_.q_extent.tiles() * kTile - first_row_, Rows); }
   KITCHEN_DEVICE RowScales row_scales() const {
@@ -84,17 +89,19 @@ class BlockWork {
   // tile_of(i) names the step's tiles, for the few steps that need more than their scales.
   template <int Tiles, class TileOf>
   KITCHEN_DEVICE Weights<Tiles> weigh(const RowScales& row_scales, IntegerSums* sums,
-                                      const LaneScales (&scales)[Tiles], TileOf tile_of) const {
+                                      const LaneScales (&scales)[Tiles], TileOf tile_of, bool last_is_padding = false) const {
     // No `else`: RDNA's compiler would lay the two branches end to end, and keep both sets of scores.
     Exponents<Tiles> exponents = row_scales.plain(sums, scales);
-    if (__builtin_expect(!row_scales.is_plain(scales), 0)) {
+    if (__builtin_expect(!row_scales.is_plain(scales) || last_is_padding, 0)) {
       int numbers[Tiles];
 #pragma unroll
       for (int i = 0; i < Tiles; ++i) numbers[i] = tile_of(i);
       row_scales.to_scores(sums, scales);
-      if (has_bias(scales)) add_key_bias(sums, numbers);
+      if (has_bias(scales) || last_is_padding) {
+        add_key_bias(sums, numbers);
+        hide_unwanted(sums, numbers, last_is_padding);
+      }
       if (masked()) add_mask(sums, numbers);
-      if (routed() && args_.order) hide_exact_blocks(sums, numbers);
       exponents.fit(sums);
     }
     return exponents.apply(sums);
@@ -106,11 +113,13 @@ class BlockWork {
                              int first_channel) const {
     const AttendArgs& args = reread(args_);
     const bool has_tail = routed() && args.tail.values;
+    average.finish(args.statistics, key_head_, D, first_channel);
+    join_apart(average, row_scales, first_channel);
     OwnRows own;
     auto& [exact_share, tail_share, source] = own;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      const float exact = average.finish(r) + (row_scales[r] - row_scales[r]);
+      const float exact = average.weight(r) + (row_scales[r] - row_scales[r]);
       float tail = has_tail ? args.tail.weights[query_block()] : -kInfinity;
       if (has_tail && args.statistics.drift) {
         tail += drift_of_row<D>(queries(), row_ - first_row_ + Mma::row(r), row_scales[r],
@@ -123,7 +132,7 @@ class BlockWork {
       exact_share[r] = of_exact * inverse, tail_share[r] = of_tail * inverse;
 
       const i64 head_row = i64(head_) * args.q_extent.rows;
-      source[r] = row_ + Mma::row(r) < args.q_extent.rows ? row_ + Mma::row(r) : -1;
+      source[r] = is_stored(args, row_ + Mma::row(r)) ? row_ + Mma::row(r) : -1;
       if (source[r] < 0) continue;
       if (routed() && args.order) source[r] = args.order[head_row + source[r]];
       if (args.lse && first_channel + Mma::first_column() == 0) {
@@ -139,8 +148,54 @@ class BlockWork {
  private:
   struct OwnRows {
     PerRow exact_share, tail_share;
-    int source[kLaneRows];  // -1 past the end
+    int source[kLaneRows];  // -1 if it is not stored
   };
+
+  // Adds the keys that are set apart. A lane multiplies the channels that it has of the output.
+  template <int Channels>
+  KITCHEN_DEVICE void join_apart(Average<Channels>& average, const RowScales& row_scales,
+                                 int first_channel) const {
+    const AttendArgs& args = reread(args_);
+    const ApartKeys apart(args.apart.keys, key_head_);
+    u32 entries = routed() ? uniform(args.routes.apart[query_block()]) : apart.all();
+    if (__builtin_expect(!entries, 1)) return;
+    using Words = Packed<u32, kLaneColumns / 4>;
+    const u32 column = patch_offset(0, opaque(Mma::first_column()), D);
+    Words q[kLaneRows][D / 16];
+#pragma unroll
+    for (int i = 0; i < kLaneRows * D / 16; ++i) {
+      const int r = i % kLaneRows, part = i / kLaneRows;
+      q[r][part] = load<Words>(queries() +
+                               patch_offset(stored_row_ - first_row_ + Mma::row(r), 16 * part, D) + column);
+    }
+    for (; entries; entries &= entries - 1) {
+      const int entry = lowest_bit(entries), key = apart.key(entry);
+      const i64 flat = i64(key_head_) * kMostApart + entry;
+      const i8* codes = args.apart.codes + i64(key_head_) * (kTile * D) + patch_offset(entry, 0, D) + column;
+      i32 coarse[kLaneRows] = {}, fine[kLaneRows] = {};
+#pragma unroll
+      for (int part = 0; part < D / 16; ++part) {
+        if (part % 2 == 0) schedule_barrier();
+        const Words high = load<Words>(codes + patch_offset(0, 16 * part, D)),
+                    low = load<Words>(codes + patch_offset(kMostApart, 16 * part, D));
+#pragma unroll
+        for (int i = 0; i < kLaneRows * kLaneColumns / 4; ++i) {
+          const int r = i % kLaneRows, word = i / kLaneRows;
+          coarse[r] = opaque(dot4(q[r][part][word], high[word], coarse[r]));
+          fine[r] = opaque(dot4(q[r][part][word], low[word], fine[r]));
+        }
+      }
+      const float scale = args.apart.scales[flat], bias = args.keys.bias[i64(batch_) * tiles() * kTile + key];
+      PerRow scores;
+#pragma unroll
+      for (int r = 0; r < kLaneRows; ++r) {
+        const float sum = Mma::reduce_row(fma(float(fine[r]), 1 / kFineCodes, float(coarse[r])), Sum());
+        scores[r] = fma(sum, row_scales[r] * scale, bias);
+        if (masked()) scores[r] += load_bias(args.mask, start(args, args.mask, row_ + Mma::row(r)) + key);
+      }
+      average.join(scores, args.apart.values + flat * D, first_channel);
+    }
+  }
 
   // At most 128 of the average's channels, from `First` on.
   template <int First, int Channels>
@@ -161,12 +216,10 @@ class BlockWork {
         for (int c = 0; c < kLaneColumns; ++c) run[c] = settled(run[c]);
       }
     };
-    const float* scale = args.statistics.value_scale + i64(key_head_) * 2 * D;
-    for_each_run([&](Columns& run, int f, int r, i64 channel) KITCHEN_INLINE {
-      const Columns middle = load<Columns>(scale + channel), step = load<Columns>(scale + D + channel);
+    for_each_run([&](Columns& run, int f, int r, i64) KITCHEN_INLINE {
 #pragma unroll
       for (int c = 0; c < kLaneColumns; ++c)
-        run[c] = fma(average.code(First / 16 + f, r, c), step[c], middle[c]) * own.exact_share[r];
+        run[c] = average.value(First / 16 + f, r, c) * own.exact_share[r];
     });
     if (routed() && args.tail.values) {
       for_each_run([&](Columns& run, int, int r, i64 channel) KITCHEN_INLINE {
@@ -213,8 +266,7 @@ class BlockWork {
     const u8* rows[kLaneRows];
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      const int row = lesser<int>(row_ + opaque(Mma::row(r)), args.q_extent.rows - 1);
-      const i64 at = batch_ * mask.batch_stride + own_head() * mask.head_stride + row * mask.row_stride;
+      const i64 at = start(args, mask, row_ + opaque(Mma::row(r)));
       rows[r] = static_cast<const u8*>(mask.data) + at * (mask.is_bool ? 1 : size_of(mask.dtype));
     }
     const u32 last = (args.k_extent.rows - 1) & ~3;
@@ -225,21 +277,23 @@ class BlockWork {
     });
   }
 
-  // A pooled key stands for a block, unless that block is attended exactly.
+  // The keys that are set apart, and the pooled keys whose blocks are attended exactly.
   template <int Tiles>
-  KITCHEN_DEVICE void hide_exact_blocks(IntegerSums* scores, const int (&numbers)[Tiles]) const {
+  KITCHEN_DEVICE void hide_unwanted(IntegerSums* scores, const int (&numbers)[Tiles], bool all_of_last) const {
     const AttendArgs& args = reread(args_);
-    u64 exact[Tiles];
+    const ApartKeys apart(args.apart.keys, key_head_);
+    u64 hidden[Tiles];
 #pragma unroll
     for (int i = 0; i < Tiles; ++i) {
-      const int each = args.extra_tiles / 2, extra = numbers[i] - tiles();
-      const i64 at = query_block() * each + (extra < each ? extra : extra - each);
-      exact[i] = is_extra(numbers[i]) ? load<u64>(args.routes.bitmap + 2 * at) : 0;
+      hidden[i] = apart.rows_of(numbers[i]);
+      if (is_extra(numbers[i]) && args.order) {
+        const int each = args.extra_tiles / 2, extra = numbers[i] - tiles();
+        hidden[i] = load<u64>(args.routes.bitmap +
+                              2 * (query_block() * each + (extra < each ? extra : extra - each)));
+      }
     }
-    adjust_scores<Tiles>(scores, [&](int i, int, u32 key, Four& four) KITCHEN_INLINE {
-#pragma unroll
-      for (int c = 0; c < 4; ++c) four[c] = u32(exact[i] >> key) >> c & 1 ? -kInfinity : four[c];
-    });
+    if (all_of_last) hidden[Tiles - 1] = ~u64(0);
+    hide_keys(scores, hidden);
   }
 
   KITCHEN_DEVICE bool routed() const { return Sparse && args_.routes.lists; }
@@ -260,6 +314,15 @@ class BlockWork {
   }
   KITCHEN_DEVICE i64 start(const View& view, int row) const {
     return batch_ * view.batch_stride + own_head() * view.head_stride + row * view.row_stride;
+  }
+  // Rows past the end repeat the last.
+  KITCHEN_DEVICE i64 start(const AttendArgs& args, const Mask& mask, int row) const {
+    return batch_ * mask.batch_stride + own_head() * mask.head_stride +
+           lesser(row, args.q_extent.rows - 1) * mask.row_stride;
+  }
+  KITCHEN_DEVICE bool is_stored(const AttendArgs& args, int row) const {
+    const u8* wanted = Masks ? static_cast<const u8*>(args.only_rows.data) : nullptr;
+    return row < args.q_extent.rows && (!wanted || wanted[start(args, args.only_rows, row)]);
   }
 
   const AttendArgs& args_;

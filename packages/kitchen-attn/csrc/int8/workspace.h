@@ -28,12 +28,13 @@ struct Problem {
 // The order of SLOTS in kitchen_core/_ops/attn/attention_plan.py, which gives each its size.
 // clang-format off
 enum Slot {
-  kQCodes, kKCodes, kVCodes, kQScales, kKScales, kValueScale, kBias, kCentre, kCounts, kKeyMeans,
-  kVariance, kDrift, kValueMeans, kCentroids, kTailValues, kTailWeights, kLists, kListCounts, kBitmap,
-  kPairCentroids, kPairCodes, kPairScales, kFloors, kHistograms, kTokenCounts, kAdmitted, kExtraTiles,
-  kSlots,
+  kQCodes, kKCodes, kVCodes, kQScales, kKScales, kValueScale, kBias, kValueSums, kApartKeys, kApartScales,
+  kApartCodes, kApartValues, kCentre, kCounts, kKeyMeans, kSurvey, kCandidates, kVariance, kDrift, kValueMeans,
+  kCentroids, kTailWeights, kApartSets, kLists, kListCounts, kBitmap, kPairCentroids, kPairCodes, kPairScales,
+  kFloors, kHistograms, kTokenCounts, kAdmitted, kExtraTiles, kSlots,
 };
 // clang-format on
+static_assert(Survey::kVectors == 13 && sizeof(Candidates) == 404, "attention_plan.py has these sizes");
 
 // One buffer, each slot's offset in it or -1, and tensors that stand in for the first slots.
 using WorkspaceArgument = std::tuple<Address, std::array<i64, kSlots>, std::vector<Address>>;
@@ -51,7 +52,12 @@ class Workspace {
   Queries queries(Address shifts) const { return {slots_[kQCodes], slots_[kQScales], shifts}; }
   Keys keys() const { return {slots_[kKCodes], slots_[kVCodes], slots_[kKScales], slots_[kBias]}; }
   Statistics statistics(bool drifts) const {
-    return {slots_[kCentre], slots_[kVariance], drifts ? slots_[kDrift] : Address{}, slots_[kValueScale]};
+    return {slots_[kCentre], slots_[kVariance], drifts ? slots_[kDrift] : Address{}, slots_[kValueScale],
+            slots_[kValueSums]};
+  }
+  Survey survey() const { return {slots_[kSurvey], slots_[kCandidates]}; }
+  Apart apart() const {
+    return {slots_[kApartKeys], slots_[kApartScales], slots_[kApartCodes], slots_[kApartValues]};
   }
   Summaries summaries() const {
     return {slots_[kCounts], slots_[kKeyMeans], slots_[kValueMeans], slots_[kCentroids]};

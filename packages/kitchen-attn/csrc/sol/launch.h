@@ -40,14 +40,15 @@ inline PrepareArgs derived_source(const Problem& problem, const Workspace& works
           .batch = problem.batch,
           .channels = problem.dim,
           .score_scale = 1,
-          .statistics = workspace.statistics(false)};
+          .statistics = workspace.statistics(false),
+          .survey = workspace.survey()};
 }
 
 // Makes each head's pooled blocks into extra tiles, in slots that routing has finished with.
 inline void pool_blocks(const Queue& queue, const Problem& problem, const Workspace& workspace,
                         const Sources& sources, AttendArgs& args) {
   PoolArgs pool{whole_source(problem, workspace, sources, {std::uintptr_t(args.order)}), workspace[kVariance],
-                workspace[kTailValues], workspace[kValueMeans], workspace[kTailWeights]};
+                workspace[kCentroids], workspace[kValueMeans], workspace[kTailWeights]};
   PoolArgs padded = pool;
   padded.source.channels = problem.dim;
   queue.launch({"sol_pool", "sol_mean_query", {problem.q_heads()}, kPrepareThreads}, padded);
@@ -55,7 +56,7 @@ inline void pool_blocks(const Queue& queue, const Problem& problem, const Worksp
   queue.launch({"sol_pool", problem.kernel("sol_pool_"), {blocks}, kPrepareThreads}, pool);
 
   PrepareArgs pooled =
-      derived_source(problem, workspace, problem.k.tiles(), kCentroids, kTailValues, kValueMeans);
+      derived_source(problem, workspace, problem.k.tiles(), kCentroids, kCentroids, kValueMeans);
   // To the packing kernel, each head is a batch item whose two heads are the copies.
   Problem copies = problem;
   copies.batch = pooled.batch = int(problem.k_heads());
@@ -101,7 +102,8 @@ inline void scan_tokens(const Queue& queue, const Problem& problem, const Worksp
 // `lse` holds the rows' shifts on entry. `sources` are read only if there is an `order`.
 inline void attend_sparsely(const Queue& queue, Sizes sizes, WorkspaceArgument slots, Routing routing,
                             TokenPlan token_plan, Sources sources, Address order, ViewArgument gate,
-                            ViewArgument out, Address lse, bool drifts, std::array<int, 3> overrides) {
+                            Address coarse, ViewArgument out, Address lse, bool drifts,
+                            std::array<int, 2> overrides) {
   const Problem problem(sizes);
   const Workspace workspace(slots);
   const auto& [tau, top_count, before, after, sinks, has_tail] = routing;
@@ -109,9 +111,10 @@ inline void attend_sparsely(const Queue& queue, Sizes sizes, WorkspaceArgument s
   const int q_blocks = problem.q.tiles(), k_blocks = problem.k.tiles();
 
   AttendArgs args = plain_attention(problem, workspace, out, lse, lse, drifts);
-  args.routes = {workspace[kLists], workspace[kListCounts], workspace[kBitmap]};
+  args.routes = {workspace[kLists], workspace[kListCounts], workspace[kBitmap], workspace[kApartSets]};
   args.order = order;
-  if (has_tail && !order) args.tail = {workspace[kTailValues], workspace[kTailWeights]};
+  // Each tail takes the place of its centroid.
+  if (has_tail && !order) args.tail = {workspace[kCentroids], workspace[kTailWeights]};
   const Tokens tokens{workspace[kPairCentroids], workspace[kFloors],   workspace[kHistograms],
                       workspace[kTokenCounts],   workspace[kAdmitted], budget};
   RouteArgs router{workspace.summaries(),
@@ -119,6 +122,8 @@ inline void attend_sparsely(const Queue& queue, Sizes sizes, WorkspaceArgument s
                    args.routes,
                    args.tail,
                    tokens,
+                   args.apart.keys,
+                   has_tail && order,
                    problem.dim,
                    q_blocks,
                    k_blocks,
@@ -127,20 +132,21 @@ inline void attend_sparsely(const Queue& queue, Sizes sizes, WorkspaceArgument s
                    before,
                    after,
                    {sinks[0], sinks[1], sinks[2], sinks[3]}};
-  route(queue, problem, router, overrides);
-  if (has_tail && order) pool_blocks(queue, problem, workspace, sources, args);
-  if (gate) {  // The coarse branch replaces the centroids, which nothing needs any longer.
-    router.routes = {}, router.tokens = {}, router.top_count = -1;
-    router.tail = {workspace[kCentroids]};
-    route(queue, problem, router, overrides);
-    args.coarse = router.tail.values;
+  if (gate) {
+    RouteArgs pooling = router;
+    pooling.routes = {}, pooling.tokens = {}, pooling.top_count = -1;
+    pooling.tail = {coarse};
+    route(queue, problem, pooling, overrides);
+    args.coarse = coarse;
     args.gate = to_view(gate);
   }
+  route(queue, problem, router, overrides);
+  if (has_tail && order) pool_blocks(queue, problem, workspace, sources, args);
   const u32 pairs = ceil_div(q_blocks, 2), first_long = lesser<u32>(sinks[2] / 2, pairs);
   const u32 end_long = sinks[2] < sinks[3] ? lesser<u32>(ceil_div(sinks[3], 2), pairs) : first_long;
   args.schedule = {u32(problem.q_heads()), pairs, first_long, end_long - first_long};
   const auto attend_pairs = [&](i64 first, i64 end) {
-    if (queue.hardware().hopper && !Overrides(overrides).portable)
+    if (queue.hardware().hopper && !Overrides(overrides).rows)
       return attend_on_hopper(queue, problem, args, overrides, 2 * first, 2 * end);
     attend(queue, problem, args, kTile, overrides, 2 * first, 2 * end);
   };
@@ -151,6 +157,7 @@ inline void attend_sparsely(const Queue& queue, Sizes sizes, WorkspaceArgument s
   args.token_counts = tokens.counts;
   TokenArgs scan{.keys = args.keys,
                  .statistics = args.statistics,
+                 .apart_keys = args.apart.keys,
                  .tokens = tokens,
                  .bitmap = args.routes.bitmap,
                  .tail = args.tail,

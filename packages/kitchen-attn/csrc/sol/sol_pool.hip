@@ -1,7 +1,8 @@
 // With reordered rows, each key block is pooled into the one key that scores as the block does, to first
 // order around the head's mean query a. With pi = softmax(a . k) within the block, that is the key sum pi k,
-// the value sum pi v, and as its bias the entropy of pi.
-#include "common/mask.h"
+// the value sum pi v, and as its bias the entropy of pi. Keys that are set apart are left out: every row
+// attends to them.
+#include "int8/apart.h"
 #include "int8/rows.h"
 
 namespace kitchen::attention {
@@ -19,7 +20,8 @@ KITCHEN_DEVICE void pool(const PoolArgs& args) {
   for_each_beside(k, args.mean_queries + place.flat_head * D,
                   [&](float& x, float a) KITCHEN_INLINE { score = fma(x, a, score); });
   score = reduce_lanes<4>(score, Sum());
-  score = place.is_live() ? score : kLowest;
+  const bool is_apart = ApartKeys(source.apart.keys, place.flat_head).entry_of(place.tile, own_row()) >= 0;
+  score = place.is_live() && !is_apart ? score : kLowest;
   if (thread_index() % 4 == 0) scores[own_row()] = score;
   block_barrier();
 
@@ -42,7 +44,8 @@ KITCHEN_DEVICE void pool(const PoolArgs& args) {
   }
   if (thread == 0 || (place.tile == source.k_tiles - 1 && place.tile + thread < padded)) {
     float* bias = args.bias + place.flat_head * 2 * padded + place.tile + thread;
-    bias[0] = bias[padded] = thread ? -kInfinity : entropy - 1;  // Each copy has half of the weight.
+    // Each copy has half of the weight.
+    bias[0] = bias[padded] = thread || top == kLowest ? -kInfinity : entropy - 1;
   }
 }
 

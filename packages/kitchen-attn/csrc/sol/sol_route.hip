@@ -29,6 +29,7 @@ class Router {
     const u32 groups = ceil_div(args.q_blocks, kRouteRows);
     head_ = group / groups;
     first_ = group % groups * kRouteRows;
+    own_apart_ = args.apart_keys[head_ * kMostApart + lane_index()];
     const float* variance = args.variance + head_ * args.dim;
 #pragma unroll
     for (int r = 0; r < kRouteRows; ++r) {
@@ -160,7 +161,7 @@ class Router {
         for (int r = 0; r < kRouteRows; ++r) scores.p[r][u] = weighed ? scores.p[r][u] : -kInfinity;
         continue;
       }
-      const bool always = is_sink(j) || !weighed || weighed < int(counts >> 8);
+      const bool always = is_sink(j) || !weighed || weighed < int(counts >> 8 & 0xff) || counts >> 16;
       bool exact[kRouteRows];
 #pragma unroll
       for (int r = 0; r < kRouteRows; ++r) {
@@ -181,6 +182,11 @@ class Router {
         const bool by_tokens = args_.tokens.budget && !exact[r] && !exact[r ^ 1];
         const u32 bits = ballot(args_.tokens.budget ? !by_tokens : exact[r]);
         if (lane_index() == 0 && word < words && exists(r)) out.bitmap[flat(r) * words + word] = bits;
+        // token_aug would weigh each key of the block singly, so one that is set apart is as good as
+        // admitted.
+        const u32 with_apart = ballot(exact[r] || by_tokens || args_.attends_all_apart),
+                  home = u32(own_apart_) / kTile;
+        if (home / kWaveSize == u32(word)) attends_apart_ |= (with_apart >> home % kWaveSize & 1) << r;
         float& p = scores.p[r][u];
         if (by_tokens) best_[r / 2] = fmax(best_[r / 2], p);
         p = exact[r] || by_tokens ? -kInfinity : p + fast_log2(weighed);
@@ -233,7 +239,9 @@ class Router {
 #pragma unroll
     for (int r = 0; r < kRouteRows; ++r) {
       if (!exists(r)) continue;
-      if (args_.routes.lists && lane_index() == 0) args_.routes.counts[flat(r)] = listed_[r];
+      const u32 apart = ballot(attends_apart_ >> r & 1);
+      if (args_.routes.lists && lane_index() == 0)
+        args_.routes.counts[flat(r)] = listed_[r], args_.routes.apart[flat(r)] = apart;
       if (args_.tokens.budget && r % 2 == 0) start_pair(r);
       if (!args_.tail.values) continue;
       const float total = reduce_lanes(total_[r], Sum()), inverse = total == 0 ? 0 : fast_rcp(total);
@@ -268,6 +276,8 @@ class Router {
   Scratch& scratch_;
   i64 head_;
   int first_, listed_[kRouteRows] = {};
+  int own_apart_;          // this lane's entry of the keys that are set apart
+  u32 attends_apart_ = 0;  // bit r: whether query block r attends to it
   float threshold_[kRouteRows], top_[kRouteRows], total_[kRouteRows] = {}, best_[kRouteRows / 2];
   float sums_[2][kRouteRows][4] = {};
 };

@@ -4,8 +4,8 @@
 //           top bins and averages the rest. Either way the keys are cut into stretches, to fill the GPU.
 //   merge   adds those averages to the two blocks' tails
 //   gather  makes tiles of the admitted keys, which attention then visits after the routed ones
+#include "int8/codes.h"
 #include "int8/loop.h"
-#include "int8/rows.h"
 #include "int8/work.h"
 
 namespace kitchen::attention {
@@ -100,6 +100,7 @@ class Scan {
       const float* bias = args_.keys.bias + (i64(head_ / args_.heads) * args_.k_blocks + tile) * kTile;
       adjust_scores<1>(sums, [&](int, int, i64 key, Four& scores)
                                  KITCHEN_INLINE { add_to(scores, load<Four>(bias + key)); });
+      hide_keys<1>(sums, {ApartKeys(args_.apart_keys, head_).rows_of(tile)});
     }
     if (args_.counting && TokenLoop::first_channel() == 0) count_scores(sums);
     if (uniform(opaque(args_.counting))) return;
@@ -181,19 +182,20 @@ class Scan {
   }
 
   KITCHEN_DEVICE void store_part(typename TokenLoop::Result& average) const {
+    average.finish(args_.statistics, head_, D, TokenLoop::first_channel());
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      const float weight = average.finish(r) - drift_[r];
+      const float weight = average.weight(r) - drift_[r];
       if (!exists(r)) continue;
       const i64 part = flat_pair(row(r)) * args_.stretches + stretch();
       const int channel = TokenLoop::first_channel() + Mma::first_column();
       if (channel == 0) args_.parts.weights[part] = weight;
 #pragma unroll
       for (int f = 0; f < TokenLoop::kChannels / 16; ++f) {
-        Columns codes;
+        Columns values;
 #pragma unroll
-        for (int c = 0; c < kLaneColumns; ++c) codes[c] = average.code(f, r, c);
-        store(args_.parts.values + part * D + channel + 16 * f, codes);
+        for (int c = 0; c < kLaneColumns; ++c) values[c] = average.value(f, r, c);
+        store(args_.parts.values + part * D + channel + 16 * f, values);
       }
     }
   }
@@ -243,16 +245,7 @@ KITCHEN_DEVICE void gather(const TokenArgs& args) {
 
   const u32 key = key_of(own_row());
   const i64 source = i64(head) * args.k_blocks + key / kTile;
-  const float scale = fabs(args.keys.scales[source * kScalesPerTile + key / 4 % 4]);
-  const i8* codes =
-      args.keys.codes + source * (kTile * D) + patch_offset(slot_of(key % kTile), own_channel(0), D);
-  Row<D> row;
-#pragma unroll
-  for (int g = 0; g < D / 32; ++g) {
-    const auto eight = load<Packed<i8, 8>>(codes + patch_offset(0, 32 * g, D));
-#pragma unroll
-    for (int i = 0; i < 8; ++i) row[g][i] = eight[i] * scale;
-  }
+  Row<D> row = load_key<D>(args.keys, i64(head) * args.k_blocks, key);
   const u8* values =
       args.keys.values + source * (kTile * D) + patch_offset(slot_of(own_channel(0)), key % kTile, kTile);
   store_values<D>(args.extra, tile, transposed.values, [&](int g, int i) KITCHEN_INLINE {
@@ -273,22 +266,19 @@ KITCHEN_KERNEL(sol_merge, kWaveSize, 1, TokenArgs) {
   float of_parts = 0;
   for (int i = 0; i < args.stretches; ++i) of_parts += fast_exp2(args.parts.weights[parts + i] - top);
   const float total = of_parts + fast_exp2(own - top), inverse = total == 0 ? 0 : fast_rcp(total);
-  const float* scale = args.statistics.value_scale + i64(head) * 2 * args.dim;
   for (int channel = 4 * lane_index(); channel < args.dim; channel += 4 * kWaveSize) {
-    Four codes = {};
+    Four sum = {};
 #pragma unroll 4
     for (int i = 0; i < args.stretches; ++i) {
       const float weight = fast_exp2(args.parts.weights[parts + i] - top);
       const Four part = load<Four>(args.parts.values + (parts + i) * args.dim + channel);
 #pragma unroll
-      for (int c = 0; c < 4; ++c) codes[c] = fma(weight, part[c], codes[c]);
+      for (int c = 0; c < 4; ++c) sum[c] = fma(weight, part[c], sum[c]);
     }
     float* at = args.tail.values + i64(block) * args.dim + channel;
     Four tail = load<Four>(at);
-    const Four middle = load<Four>(scale + channel), step = load<Four>(scale + args.dim + channel);
 #pragma unroll
-    for (int c = 0; c < 4; ++c)
-      tail[c] = (tail[c] * fast_exp2(own - top) + middle[c] * of_parts + step[c] * codes[c]) * inverse;
+    for (int c = 0; c < 4; ++c) tail[c] = (tail[c] * fast_exp2(own - top) + sum[c]) * inverse;
     store(at, tail);
   }
   wave_barrier();

@@ -7,23 +7,22 @@ from torch import Tensor
 
 from kitchen_attn import _views
 from kitchen_core._ops.attn.attention_plan import Plan, Sizes
-from kitchen_core._ops.attn.sol_reference import LOG2_E
+from kitchen_core._ops.attn.masks import LOG2_E
 from kitchen_core._sdk import Gpu
 
-# For tests and benchmarks: `Overrides` in int8/launch.h.
-portable = False
-dense_rows = 0
+# For tests and benchmarks: `Overrides` in int8/plan.h.
+block_rows = 0
 most_blocks = 0
 
 # `Step` in int8/launch.h.
-CLEAR, SUMMARIZE, MEASURE, PACK = 1, 2, 4, 8
+SURVEY, SUMMARIZE, MEASURE, PACK_ALL, PACK_CHUNK, PACK_REST = 1, 2, 4, 8, 16, 32
 
 # The buffer, each slot's offset in it, and tensors that stand in for the first slots.
 Workspace = tuple[Tensor, tuple[int, ...], Sequence[Tensor]]
 
 
-def overrides() -> tuple[int, int, int]:
-    return portable, dense_rows, most_blocks
+def overrides(rows: int) -> tuple[int, int]:
+    return rows or block_rows, most_blocks
 
 
 def workspace(plan: Plan, like: Tensor, own: Sequence[Tensor] = ()) -> Workspace:
@@ -37,17 +36,18 @@ def prepare(
     sources: Sequence[_views.View | None],
     scale: float,
     *,
-    steps: int = CLEAR | SUMMARIZE | MEASURE | PACK,
+    steps: int = SURVEY | SUMMARIZE | MEASURE | PACK_ALL,
     tiles: tuple[int, int] | None = None,
     key_mask: Tensor | None = None,
     block_len: Tensor | None = None,
     order: Tensor | None = None,
     shifts: Tensor | None = None,
     drifts: bool = False,
-    carried: Sequence[Tensor | None] = (None,) * 4,
+    carried: Sequence[Tensor | None] = (None,) * 3,
+    stash: _views.View | None = None,
 ) -> None:
     """Summarize and quantize q, k and v. `prepare` in int8/launch.h describes the arguments."""
     gpu.launch(
         "prepare", sizes, slots, steps, sources, tiles, _views.key_mask(key_mask), block_len, order,
-        scale * LOG2_E, shifts, drifts, carried,
+        scale * LOG2_E, shifts, drifts, carried, stash,
     )  # fmt: skip

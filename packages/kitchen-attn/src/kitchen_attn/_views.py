@@ -51,6 +51,15 @@ def key_mask(mask: Tensor | None) -> tuple[Any, ...] | None:
     return _mask(mask, mask.stride(0) if len(mask) > 1 else 0, 0, 0)
 
 
+def row_mask(rows: Tensor | None) -> tuple[Any, ...] | None:
+    """Of shape (B or 1, H or 1, rows or 1, 1)."""
+    return None if rows is None else _mask(rows, *_broadcast_strides(rows))
+
+
+def _broadcast_strides(mask: Tensor) -> list[int]:
+    return [mask.stride(axis) if mask.shape[axis] > 1 else 0 for axis in (0, 2, 1)]
+
+
 def full_mask(mask: Tensor | None, keys: int) -> tuple[Any, ...] | None:
     """Of shape (B or 1, H or 1, rows or 1, keys or 1). It is read four keys at a time."""
     if mask is None:
@@ -59,4 +68,4 @@ def full_mask(mask: Tensor | None, keys: int) -> tuple[Any, ...] | None:
     strides = mask.stride()
     if strides[3] != 1 or (strides[0] | strides[1] | strides[2] | keys) % 4 or mask.data_ptr() % 16:
         mask = _padded_copy(mask, 4)
-    return _mask(mask, *(mask.stride(axis) if mask.shape[axis] > 1 else 0 for axis in (0, 2, 1)))
+    return _mask(mask, *_broadcast_strides(mask))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from kitchen_core._base import checks
 from kitchen_core._base.rounding import ceil_div
 from kitchen_core._engine.functions import public
+from kitchen_core._ops.attn.attention_survey import MOST_APART
 from kitchen_core._ops.attn.key_order import BLOCK
 from kitchen_core._ops.attn.sol_attn import MAX_KEYS, TOKEN_BUDGETS
 
@@ -15,13 +16,16 @@ DENSE_DIMS = (64, 128, MAX_HEAD_DIM)
 
 # The order of `Slot` in kitchen-attn's int8/workspace.h.
 SLOTS = (
-    "q_codes", "k_codes", "v_codes", "q_scales", "k_scales", "value_scale", "bias", "centre", "counts",
-    "key_means", "variance", "drift", "value_means", "centroids", "tail_values", "tail_weights", "lists",
+    "q_codes", "k_codes", "v_codes", "q_scales", "k_scales", "value_scale", "bias", "value_sums",
+    "apart_keys", "apart_scales", "apart_codes", "apart_values", "centre", "counts", "key_means", "survey",
+    "candidates", "variance", "drift", "value_means", "centroids", "tail_weights", "apart_sets", "lists",
     "list_counts", "bitmap", "pair_centroids", "pair_codes", "pair_scales", "floors", "histograms",
     "token_counts", "admitted", "extra_tiles",
 )  # fmt: skip
 # The slots that are left when dense attention's operands are tensors of their own.
-_TEMPORARY = ("centre", "counts", "key_means")
+_TEMPORARY = ("centre", "counts", "key_means", "survey", "candidates")
+# `Survey` and `Candidates` in int8/args.h.
+SURVEY_VECTORS, _CANDIDATES_BYTES = 13, 404
 
 
 class Sizes(NamedTuple):
@@ -60,15 +64,24 @@ def _lay_out(sizes: dict[str, int]) -> Plan:
 def _operand_bytes(sizes: Sizes) -> dict[str, int]:
     batch, heads, rows, key_heads, keys, _, dim = sizes
     q_tiles, k_tiles = batch * heads * _ceil(rows), batch * key_heads * _ceil(keys)
-    return {
+    each_head = {
+        "value_scale": dim * 8,
+        "value_sums": (dim + 4) * 4,
+        "apart_keys": MOST_APART * 4,
+        "apart_scales": MOST_APART * 4,
+        "apart_codes": MOST_APART * dim * 2,
+        "apart_values": MOST_APART * dim * 2,
+        "centre": dim * 4,
+        "survey": SURVEY_VECTORS * dim * 4,
+        "candidates": _CANDIDATES_BYTES,
+    }
+    return {slot: batch * key_heads * size for slot, size in each_head.items()} | {
         "q_codes": q_tiles * BLOCK * dim,
         "k_codes": k_tiles * BLOCK * dim,
         "v_codes": k_tiles * BLOCK * dim,
         "q_scales": q_tiles * BLOCK * 4,
         "k_scales": k_tiles * 16,
-        "value_scale": batch * key_heads * dim * 8,
         "bias": batch * _ceil(keys) * BLOCK * 4,
-        "centre": batch * key_heads * dim * 4,
         "counts": k_tiles * 4,
         "key_means": k_tiles * dim * 4,
     }
@@ -92,8 +105,8 @@ def sol_plan(sizes: Sizes, token_aug: int) -> Plan:
         "variance": dim * 4,
         "drift": dim * 4,
         "value_means": k_blocks * dim * 4,
-        "centroids": q_blocks * dim * 4,
-        "tail_values": q_blocks * dim * 4,
+        "centroids": q_blocks * dim * 4,  # and then the tails
+        "apart_sets": q_blocks * 4,
         "lists": q_blocks * k_blocks * 2,
         "list_counts": q_blocks * 4,
         "bitmap": q_blocks * padded // 8,

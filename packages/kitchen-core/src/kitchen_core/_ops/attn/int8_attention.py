@@ -16,8 +16,13 @@ from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
 from kitchen_core._ops.attn.arguments import INPUTS, check_inputs, check_mask, new_lse, problem, with_defaults
 from kitchen_core._ops.attn.attention_plan import DENSE_DIMS, MAX_HEAD_DIM, padded_dim
-from kitchen_core._ops.attn.int8_attention_reference import Operands, attend, is_per_key, quantize
+from kitchen_core._ops.attn.attention_samples import with_outliers, with_weak_keys
+from kitchen_core._ops.attn.attention_survey import MOST_APART
+from kitchen_core._ops.attn.int8_attention_reference import Operands, attend, quantize
 from kitchen_core._ops.attn.key_order import BLOCK
+from kitchen_core._ops.attn.masks import by_row, count_passes, private_copy
+from kitchen_core._ops.attn.sol_attn import MASK_DTYPES
+from kitchen_core._ops.common.draws import uniform
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +43,11 @@ class PrequantizedInt8Attention:
     key_bias: Tensor
     score_shift: Tensor
     key_len: int
+    other_operands: tuple[Tensor, ...] = ()
+
+
+# The Operands that have no field of their own.
+_OTHERS = slice(7, -1)
 
 
 def _layout(
@@ -54,13 +64,18 @@ def _layout(
         ((batch, key_heads, k_tiles, 4), torch.float32),
         ((batch, key_heads, 2, dim), torch.float32),
         ((batch, k_tiles * BLOCK), torch.float32),
+        ((batch, key_heads, dim + 4), torch.int32),
+        ((batch, key_heads, MOST_APART), torch.int32),
+        ((batch, key_heads, MOST_APART), torch.float32),
+        ((batch, key_heads, 2 * MOST_APART, dim), torch.int8),
+        ((batch, key_heads, MOST_APART, dim), torch.bfloat16),
         ((batch, heads, rows), torch.float32),
     ]
 
 
-def _new_operands(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, ...]:
+def _new_operands(q: Tensor, k: Tensor, _v: Tensor, _scale: float, mask: Tensor | None) -> tuple[Tensor, ...]:
     batch, heads, rows, channels = q.shape
-    layout = _layout(batch, heads, rows, k.shape[1], k.shape[2], channels)
+    layout = _layout(count_passes(mask) * batch, heads, rows, k.shape[1], k.shape[2], channels)
     return tuple(q.new_empty(shape, dtype=dtype) for shape, dtype in layout)
 
 
@@ -79,9 +94,9 @@ def _reference(
     mask: Tensor | None,
     _: bool,
 ) -> None:
-    operands = Operands(*_new_operands(q, k))
+    operands = Operands(*_new_operands(q, k, v, scale, mask))
     quantize(operands, q, k, v, scale, mask)
-    attend(outputs, operands, None if mask is None or is_per_key(mask) else mask, k.shape[2])
+    attend(outputs, operands, by_row(mask), k.shape[2])
 
 
 def _check_operands(op: str, *args: Any) -> None:
@@ -104,24 +119,39 @@ def _check_operands(op: str, *args: Any) -> None:
     layout = _layout(batch, heads, rows, key_heads, keys, channels)
     for name, tensor, (shape, stored) in zip(Operands._fields, operands, layout, strict=True):
         checks.tensor(op, f"quantized.{name}", tensor, [stored], shape=shape, device=device)
-    check_mask(op, mask, (batch, heads, rows, keys), device)
+    if mask is not None:
+        checks.tensor(op, "attn_mask", mask, MASK_DTYPES, ndim=4)
+    if batch % count_passes(mask):
+        checks.refuse(op, "quantized.attn_mask", "not the one it was quantized with", "left as it was")
+    check_mask(op, mask, (batch // count_passes(mask), heads, rows, keys), device)
 
 
-def _sample_inputs(generator: torch.Generator) -> tuple[Any, ...]:
-    q, k, v = torch.randn(3, 1, 1, 128, 64, generator=generator).half()
-    return q[:, :, :40], k, v, 0.125, None
+def _new_results_from_operands(*args: Any) -> tuple[Tensor, Tensor]:
+    *_, shifts, mask, _, channels, dtype, return_lse = args
+    batch, heads, rows = shifts.shape
+    return _new_results(shifts, (batch // count_passes(mask), heads, rows, channels), dtype, return_lse)
+
+
+def _sample_inputs(generator: torch.Generator, channels: int, dtype: torch.dtype) -> tuple[Any, ...]:
+    """100 rows fill most of a tall block, and are too few to be given one unasked."""
+    q, k, v = (x[None, None].to(dtype) for x in with_outliers(generator, 100, 150, channels))
+    return q, k, v, channels**-0.5, None
 
 
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
-    q, k, v, scale, _ = _sample_inputs(generator)
-    yield Sample("masked", (q, k, v, scale, torch.rand(1, 1, 40, 128, generator=generator) < 0.8, True), 0.02)
+    for channels, dtype in zip(DENSE_DIMS, (torch.float16, torch.bfloat16, torch.float32), strict=True):
+        yield Sample(f"{channels} channels", (*_sample_inputs(generator, channels, dtype), True), 0.006)
+    q, k, v, bias = (x.half() for x in with_weak_keys(generator, 20, 128))
+    inputs = (x[None, None] for x in (q, k, v))
+    yield Sample("weak keys", (*inputs, 1.0, bias.expand(1, 1, 20, -1), False), 0.006)
 
 
 def _operand_samples(generator: torch.Generator) -> Iterator[Sample]:
-    inputs = _sample_inputs(generator)
-    operands = _new_operands(*inputs)
-    quantize(operands, *inputs)
-    yield Sample("two tiles", (*operands, None, 128, 64, torch.float16, True), 0.02)
+    q, k, v, scale, _ = _sample_inputs(generator, 64, torch.float16)
+    mask = uniform(generator, 1, 1, 100, 150) < 0.8
+    operands = _new_operands(q, k, v, scale, mask)
+    quantize(operands, q, k, v, scale, mask)
+    yield Sample("masked", (*operands, mask, 150, 64, torch.float16, True), 0.006)
 
 
 _check = partial(check_inputs, MAX_HEAD_DIM)
@@ -141,15 +171,15 @@ PREQUANTIZE = Op(
     check=_check,
     outputs=_new_operands,
     reference=quantize,
-    samples=lambda generator: [Sample("two tiles", _sample_inputs(generator), 0.005)],
+    samples=lambda generator: [Sample("outliers", _sample_inputs(generator, 128, torch.bfloat16), 0.005)],
 )
 FROM_PREQUANTIZED = Op(
     f"int8_attention_from_prequantized({', '.join(f'Tensor {name}' for name in Operands._fields)}, "
     "Tensor? attn_mask, SymInt keys, SymInt channels, ScalarType dtype, bool return_lse) -> (Tensor, Tensor)",
     wheel="kitchen-attn",
     check=_check_operands,
-    outputs=lambda *args: _new_results(args[0], (*args[7].shape, args[10]), *args[11:]),
-    reference=lambda outputs, *args: attend(outputs, Operands(*args[:8]), *args[8:10]),
+    outputs=_new_results_from_operands,
+    reference=lambda outputs, *args: attend(outputs, Operands(*args[:-5]), *args[-5:-3]),
     samples=_operand_samples,
 )
 
@@ -180,18 +210,26 @@ def int8_attention(
 def prequantize_int8_attention(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, attn_mask: Tensor | None = None
 ) -> PrequantizedInt8Attention:
-    """The first half of `int8_attention`. The result holds no reference to q, k or v."""
+    """The first half of `int8_attention`. The result holds no reference to q, k, v or the mask."""
     scale, mask = with_defaults("prequantize_int8_attention", q, scale, attn_mask)
-    operands = PREQUANTIZE(q, k, v, scale, mask)
-    mask = None if mask is None or is_per_key(mask) else mask
+    operands = Operands(*PREQUANTIZE(q, k, v, scale, mask))
+    mask = by_row(mask)
     return PrequantizedInt8Attention(
-        **dict(zip(Operands._fields, operands, strict=True)),
+        q=operands.q,
+        k=operands.k,
+        v=operands.v,
+        q_scale=operands.q_scale,
+        k_scale=operands.k_scale,
+        v_scale=operands.v_scale,
         original_head_dim=q.shape[3],
         input_dtype=q.dtype,
         attention_scale=scale,
         cta_k=BLOCK,
-        attn_mask=mask,
+        attn_mask=None if mask is None else private_copy(mask),
+        key_bias=operands.key_bias,
+        score_shift=operands.score_shift,
         key_len=k.shape[2],
+        other_operands=operands[_OTHERS],
     )
 
 
@@ -204,7 +242,9 @@ def int8_attention_from_prequantized(
         came = f"of type {type(quantized).__name__}"
         checks.refuse("int8_attention_from_prequantized", "quantized", came, "a PrequantizedInt8Attention")
     out, lse = FROM_PREQUANTIZED(
-        *(getattr(quantized, name) for name in Operands._fields),
+        *(getattr(quantized, name) for name in Operands._fields[: _OTHERS.start]),
+        *quantized.other_operands,
+        quantized.score_shift,
         quantized.attn_mask,
         quantized.key_len,
         quantized.original_head_dim,

@@ -14,8 +14,10 @@ from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
 from kitchen_core._ops.attn import sol_reference
+from kitchen_core._ops.attn.attention_samples import with_outliers, with_weak_keys
 from kitchen_core._ops.attn.key_order import BLOCK, check_start, sol_key_order
 from kitchen_core._ops.attn.sol_reference import Options
+from kitchen_core._ops.common.draws import normal
 
 MASK_DTYPES = (torch.bool, *FLOATS)
 TOKEN_BUDGETS = (0, 64, 128, 192, 256)
@@ -121,11 +123,25 @@ def _reference(outputs: tuple[Tensor, Tensor], q: Tensor, k: Tensor, v: Tensor, 
 
 
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
-    # The budget has room for every key, so that no rounding can tip a key over a bin's edge.
-    for label, channels, token_aug in [("threshold", 128, 0), ("token_aug", 64, 128)]:
-        q, k, v = torch.randn(3, 1, 260, 1, channels, generator=generator).bfloat16()
-        options = Options(1.0, channels**-0.5, [0] * 4, None, 0.0, True, None, None, token_aug, 0)
-        yield Sample(label, (q[:, :70], k, v, *options, None, True), 0.04)
+    plain = Options(1.0, 1.0, [0] * 4, None, 0.0, True, None, None, 0, 0)
+
+    def sample(
+        label: str, tensors: Sequence[Tensor], options: Options, start: int | None, bound: float
+    ) -> Sample:
+        return Sample(label, (*(x[None, :, None].bfloat16() for x in tensors), *options, start, True), bound)
+
+    for channels in (64, 96, 128, 256):
+        options = plain._replace(tau=9.0, scale=channels**-0.5)
+        # The budget has room for every key, so that no rounding can tip a key over a bin's edge.
+        q, k, v = with_outliers(generator, 70, 260, channels)
+        yield sample(
+            f"token_aug, {channels} channels", (q, k, v), options._replace(token_aug=128), None, 0.025
+        )
+        # The last block alone is reordered, which leaves it as it is on every device.
+        q, k, v = normal(generator, 3, 130, channels)
+        yield sample(f"key order, {channels} channels", (q, k, v), options, 128, 0.025)
+    q, k, v, bias = with_weak_keys(generator, 20, 64)
+    yield sample("weak keys", (q, k, v), plain._replace(key_bias=bias[None]), None, 0.01)
 
 
 SOL_ATTN = Op(

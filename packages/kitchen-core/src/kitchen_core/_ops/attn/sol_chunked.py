@@ -18,6 +18,7 @@ from kitchen_core._ops.attn.rope import rotated
 from kitchen_core._ops.attn.sol_attn import OPTIONS_SCHEMA, check_options, default_scale, sink_ranges
 from kitchen_core._ops.attn.sol_reference import Options
 from kitchen_core._ops.common.chunks import chunks as slices
+from kitchen_core._ops.common.draws import normal
 
 _OP = "sol_attn_chunked"
 
@@ -156,7 +157,7 @@ def _outputs(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _reference(outputs: tuple[Tensor, Tensor, Tensor], *args: Any) -> None:
-    """It keeps q, k and v whole in the chunks' dtype, and so has no use for `kmean`."""
+    """It keeps q, k and v whole in the chunks' dtype, and so has no use for the statistics."""
     call, options = split_arguments(args)
     out, kmean, vscale = outputs
     order = None if call.order is None else check_permutation(call.order)
@@ -170,20 +171,27 @@ def _reference(outputs: tuple[Tensor, Tensor, Tensor], *args: Any) -> None:
         kmean[some] = k[0, :, some].float().masked_fill(~live, 0).sum(0) / live.sum()
         values = v[0, :, some].float()
         vscale[some] = (values.masked_fill(~live, 0).abs().amax(0) * 1.1 / 127).clamp_min(1e-8)
-        if call.kmean is not None and call.vscale is not None:
-            limit = 127 * call.vscale[some].clamp_min(1e-8)
-            v[0, :, some] = values.clamp(-limit, limit) + (values - values)
     if call.key_order_from is not None:
         order = sol_key_order(q, k, call.key_order_from)
     sol_reference.attend(out, None, q, k, v, options, order)
 
 
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
-    qkv = torch.randn(200, 3 * 64, generator=generator).bfloat16()
-    freqs, weight = torch.randn(200, 24, 2, 2, generator=generator) / 2, torch.ones(64)
+    """One for each of RoPE's kernels. The first has several chunks, a tail, and no statistics."""
     options = Options(1.0, 0.125, [0] * 4, None, 0.0, True, None, None, 0, 0)
-    call = Call(freqs, [qkv[:128], qkv[128:]], 200, 1, weight, weight, None, None, 1e-6, True, None, None)
-    yield Sample("two chunks", (*call, *options), 0.04)
+    weight = torch.ones(64, dtype=torch.float32)
+    for dtype, rows, pairs in [
+        (torch.bfloat16, 200, 24),
+        (torch.float16, 20, 32),
+        (torch.float32, 20, 8),
+        (torch.bfloat16, 20, 5),
+    ]:
+        qkv = normal(generator, rows, 3 * 64)
+        qkv[9, 128:] *= 20
+        chunks, freqs = list(qkv.to(dtype).split(128)), normal(generator, rows, pairs, 2, 2) / 2
+        given = (None, None) if rows > 128 else (weight[None] / 8, weight[None] / 127)
+        call = Call(freqs, chunks, rows, 1, weight, weight, *given, 1e-6, True, None, None)
+        yield Sample(f"{dtype}, {rows} rows, {pairs} pairs", (*call, *options), 0.025)
 
 
 SOL_ATTN_CHUNKED = Op(

@@ -12,10 +12,11 @@ from torch.nn.functional import pad
 
 from kitchen_core._base.rounding import ceil_div, round_up
 from kitchen_core._ops.attn.key_order import BLOCK
+from kitchen_core._ops.attn.masks import LOG2_E, LOWEST, log2_bias, mask_far_keys
 from kitchen_core._ops.common.chunks import chunks
 
-LOG2_E = math.log2(math.e)
-_LOWEST = torch.finfo(torch.float32).min
+# A block is pooled without its biases. That would bring a key with one below this back to life.
+_FAINT = -30 * LOG2_E
 
 
 class Options(NamedTuple):
@@ -42,16 +43,9 @@ class Options(NamedTuple):
         return max(0, min(ranked - 1, max(1, round(self.topk_ratio * ranked))))
 
 
-def log2_bias(mask: Tensor) -> Tensor:
-    """A bool or additive mask in log2 units. Only False and -inf become -inf."""
-    if mask.dtype == torch.bool:
-        return torch.where(mask, 0.0, -math.inf).float()
-    return (mask.float() * LOG2_E).clamp_min(_LOWEST).masked_fill(mask == -math.inf, -math.inf)
-
-
 def softmax_average(*terms: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
     """The average of values under weights 2^score over all (scores, values), and log2 of the total weight."""
-    top = torch.stack([scores.amax(-1, keepdim=True) for scores, _ in terms]).amax(0).clamp_min(_LOWEST)
+    top = torch.stack([scores.amax(-1, keepdim=True) for scores, _ in terms]).amax(0).clamp_min(LOWEST)
     total, weighted = torch.zeros_like(top), top.new_zeros(())
     for scores, values in terms:
         weights = (scores - top).exp2_()
@@ -82,8 +76,9 @@ class _Heads:
         if bias is not None:
             self.bias.view(-1)[: len(bias)] = log2_bias(bias)
         self.bias.masked_fill_(~live, -math.inf)
+        mask_far_keys(self.bias.view(-1))
         weighed = self.bias != -math.inf
-        self.holds_masked = (live & ~weighed).any(1)
+        self.holds_masked = (live & (self.bias < _FAINT)).any(1)
         self.has_weight = weighed.any(1)
         self.counts = live.sum(1).float()
 
@@ -135,7 +130,7 @@ class _Heads:
         centroids = self.centroids[:, part]
         z = ((centroids + centroids[:, partner]) / 2) @ self.k.flatten(1, 2).mT + self.bias.flatten()
         z.masked_fill_(~unrouted.repeat_interleave(BLOCK, 2), -math.inf)
-        best = torch.maximum(p, p[:, partner]).masked_fill(~unrouted, _LOWEST).amax(2, keepdim=True)
+        best = torch.maximum(p, p[:, partner]).masked_fill(~unrouted, LOWEST).amax(2, keepdim=True)
         height = z - (best - 8)
         bins = torch.where(height < 24, height * 4, 84 + height / 2).floor().clamp(-1, 127)
         # Whole bins fit from the top down to, but not including, the one with the first key too many.
