@@ -9,4 +9,4 @@ kitchen_add_wheel(kitchen_vae
   LAUNCHERS csrc/launchers.cpp
   KERNELS csrc/conv/conv.hip csrc/conv/fold_filters.hip csrc/norm/norm.hip csrc/norm/norm_stats.hip
           csrc/int8/conv_int8.hip csrc/int8/quantize_conv.hip
-  HOPPER_KERNELS csrc/hopper/conv_hopper.hip)
+  HOPPER_KERNELS csrc/hopper/conv_hopper.hip csrc/hopper/quantize_hopper.hip)

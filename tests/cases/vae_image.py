@@ -109,10 +109,11 @@ def int8_norm_case(label, *sizes, **options):
     return Case(ck.group_norm_silu_int8, label, lambda: make_norm(*sizes, **options), verify_norm)
 
 
-def phase_filters(weight):
-    """How each phase of an upsampled convolution responds to the 2 x 2 pixels that it reads."""
-    axes = torch.tensor([[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]]).double()
-    return torch.einsum("pir,qjs,kcrs->pqkcij", axes, axes, weight.double()).flatten(0, 1)
+def rotated_filters(weight, upsample):
+    """(phases, K, R, S, C). A phase's filter is how it responds to the 2 x 2 pixels that it reads."""
+    axes = torch.tensor([[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]] if upsample else [torch.eye(3).tolist()])
+    filters = torch.einsum("pir,qjs,kcrs->pqkijc", axes.double(), axes.double(), weight.double())
+    return rotated(filters.flatten(0, 1), 64)
 
 
 def weight_case(label, filters, channels, dtype=F16, upsample=False, contract=False):
@@ -120,8 +121,7 @@ def weight_case(label, filters, channels, dtype=F16, upsample=False, contract=Fa
         return {"weight": torch.randn(filters, channels, 3, 3).to(dtype), "upsample": upsample}
 
     def verify_weight(result, weight, upsample):
-        values = phase_filters(weight) if upsample else weight.double()[None]
-        assert_quantized(*result, rotated(values.movedim(2, 4), 64))
+        assert_quantized(*result, rotated_filters(weight, upsample))
 
     return Case(ck.quantize_int8_conv_weight, label, arguments, verify_weight, contract=contract)
 
@@ -129,9 +129,10 @@ def weight_case(label, filters, channels, dtype=F16, upsample=False, contract=Fa
 def make_int8(channels, filters, extents, upsample=False, **options):
     made = make(channels, filters, extents, padding=1, upsample=upsample, **options)
     del made["padding"]
-    with ck.use_backend("eager"):
-        codes, scale = ck.quantize_int8_conv_weight(made["weight"], upsample)
-    return made | {"weight": codes, "weight_scale": scale}
+    values = rotated_filters(made["weight"], upsample)
+    scale = values.abs().amax((2, 3, 4)) / 127
+    codes = (values / scale[..., None, None, None]).round().to(torch.int8)
+    return made | {"weight": codes, "weight_scale": scale.float()}
 
 
 def int8_formula(x, weight, weight_scale, upsample=False, **terms):

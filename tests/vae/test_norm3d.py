@@ -72,6 +72,17 @@ def test_strips_with_stats_have_the_bits_of_the_whole_frame(backend):
     assert whole.is_contiguous(memory_format=torch.channels_last_3d)
 
 
+def test_statistics_across_frames_serve_each_frame_alone(backend):
+    x, weight = backend.place(
+        (volume(2, 32, 3, 2, 2) + torch.arange(3).half().view(3, 1, 1), torch.randn(32))
+    )
+    with backend.running():
+        stats = ck.group_norm_stats3d(x, across_frames=True)
+        whole = GROUP(x, weight, across_frames=True)
+        assert same_bits(GROUP(x[:, :, 2:], weight, stats=stats, across_frames=True), whole[:, :, 2:])
+    assert_rounded_once(whole.cpu(), group_formula(x.cpu(), weight.cpu(), across_frames=True), x.dtype)
+
+
 @pytest.mark.parametrize("channels", [3, 8])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 def test_padding_alone_is_exact(dtype, channels, backend):
@@ -180,6 +191,8 @@ X, WEIGHT = volume(1, 6, 2, 3, 4), torch.ones(6)
         ({"pad": (0, -1, 0, 0, 0)}, "pad is .* at least 0"),
         ({"pad": 1}, "pad is 1; it must be five"),
         ({"pad": (0, 0, 3, 0, 0)}, "pad is .* height 3"),
+        ({"zero_pad": True, "replicate_pad": True}, "replicate_pad is set together with zero_pad"),
+        ({"x": X[:, :, :0], "pad": H3, "replicate_frames": True}, "pad is .* nothing to replicate"),
         ({"out": X}, "out is a view that overlaps x"),
         ({"out": X.clone(), "pad": H3}, "out is of shape"),
     ],

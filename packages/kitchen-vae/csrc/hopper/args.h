@@ -19,7 +19,7 @@ struct PatchTile {
   KITCHEN_SHARED_CODE bool shuffled() const { return filters > 32; }
   KITCHEN_SHARED_CODE int staged_pixels() const { return pixels + (kMostTaps - 1) * kWidest; }
   KITCHEN_SHARED_CODE int shared_bytes() const {
-    return stages * (staged_pixels() + kMostTaps * filters) * kDepthBytes + 1024;
+    return stages * (staged_pixels() + kMostTaps * filters) * kDepthBytes + 5 * 1024;
   }
 };
 
@@ -40,6 +40,23 @@ struct PatchArgs {
   Divisor columns, across, down, frames;  // the digits of a tile's index, lowest first
   int tiles, blocks;
   int lag;  // how many stages the second multiplying group keeps behind the first
+};
+
+// The image quantizer: a thread for each pixel of a patch, and a block for each group of the rotation.
+constexpr int kPatchThreads = round_up((kLongestPatchSide + 2) * (kLongestPatchSide + 2), kWaveSize);
+constexpr int kGroupChannels = 64, kMostBlockPatches = 8;
+constexpr int kQuantizerSharedBytes = kPatchThreads * kGroupChannels * (2 * 2 + 1) + 1024;
+
+struct QuantizerArgs {
+  TensorMap x;
+  AffineArgs affine;
+  PatchGrid grid;
+  u8* codes;
+  float* scales;
+  Divisor padded_width;
+  int pixels;                  // of a patch with the pixels around it
+  int patches, block_patches;  // of a batch item, and how many of them a block takes in turn
+  int silu;
 };
 
 }  // namespace kitchen::vae::hopper

@@ -5,10 +5,7 @@
 // moves one row down the staged patch, so three taps share one copy.
 //
 // In INT8 each of an Int8Image's patches is a batch item of its own, and one tile.
-#include "hopper/args.h"
-#include "int8/epilogue.h"
-#include "kitchen/hopper/copy.h"
-#include "kitchen/hopper/wgmma.h"
+#include "hopper/epilogue.h"
 #include "kitchen/mma/shared_tile.h"
 
 namespace kitchen::vae::hopper {
@@ -34,7 +31,7 @@ class PatchConv {
       if (lane_index() == 0 && tap < args.stage_taps) copy_tiles(args, shared, tap);
     } else {
       grow_registers<224>();
-      multiply_tiles(args, shared);
+      args.output.residual.data ? multiply_tiles<true>(args, shared) : multiply_tiles<false>(args, shared);
     }
   }
 
@@ -42,8 +39,6 @@ class PatchConv {
   static constexpr int kDepthBytes = PatchTile::kDepthBytes, kMultiplyingThreads = 2 * kGroupThreads;
   // A group's pixels, in products of 64.
   static constexpr int kParts = Tile.pixels / 128, kSums = Tile.filters / 2, kSlices = kDepthBytes / 32;
-  // Neighbouring filters among a lane's sums.
-  static constexpr int kRun = Tile.shuffled() ? 8 : 2;
 
   struct Stage {
     SharedTile<Tile.staged_pixels(), kDepthBytes> x;
@@ -52,29 +47,22 @@ class PatchConv {
 
   struct Shared {
     Stage stages[Tile.stages];
+    FilterTerms<Tile.filters> terms[2][2];  // by group, and for two tiles in turn
     Barrier full[Tile.stages], empty[Tile.stages];
     Barrier ahead;  // the first group has made its start on a tile
   };
 
-  // A tile's first filter and first output pixel.
-  struct Origin {
-    int filter, x, y, frame, item;
-
-    KITCHEN_DEVICE Origin(const PatchArgs& args, u32 index) {
-      filter = args.columns.take(index) * Tile.filters;
-      x = args.across.take(index) << args.width_log2;
-      y = args.down.take(index) * (Tile.pixels >> args.width_log2);
-      frame = args.frames.take(index);
-      item = index;
-    }
-  };
+  static KITCHEN_DEVICE Origin origin_of(const PatchArgs& args, u32 index) {
+    return {args.columns.take(index) * Tile.filters, args.across.take(index) << args.width_log2,
+            args.down.take(index) * (Tile.pixels >> args.width_log2), args.frames.take(index), int(index)};
+  }
 
   // The weights of one of each stage's taps, or x if `tap` is -1.
   static KITCHEN_DEVICE void copy_tiles(const PatchArgs& args, Shared& shared, int tap) {
     const auto& [extents, taps, strides, before] = args.geometry;
     Cursor<Tile.stages> cursor;
     for (int index = block_x(); index < args.tiles; index += args.blocks) {
-      const Origin origin(args, index);
+      const Origin origin = origin_of(args, index);
       const int frame = origin.frame * strides[0] - before[0], y = origin.y * strides[1] - before[1],
                 x = origin.x * strides[2] - before[2];
       for (int t = 0; t < taps[0]; ++t) {
@@ -131,37 +119,14 @@ class PatchConv {
     if (lane_index() == 0) shared.empty[previous].arrive();
   }
 
-  static KITCHEN_DEVICE auto make_epilogue(const PatchArgs& args) {
-    const ConvEpilogue<kRun> plain{args.output, Out, Tile.shuffled() || args.output.filters % 8 == 0};
-    if constexpr (E == Element::i8) {
-      return Int8Epilogue<kRun>{plain, args.scaling};
-    } else {
-      return plain;
-    }
-  }
-
+  template <bool WithResidual>
   static KITCHEN_DEVICE void multiply_tiles(const PatchArgs& args, Shared& shared) {
-    constexpr int kRows = 2 * kParts, kRuns = Tile.filters / (4 * kRun);
-    const auto epilogue = make_epilogue(args);
-    const int first_pixel = shuffle(thread_index() / kGroupThreads * 64 * kParts, 0);
+    const int group = shuffle(thread_index() / kGroupThreads, 0), first_pixel = group * 64 * kParts;
     Cursor<Tile.stages> cursor;
     for (int index = block_x(), parity = 0; index < args.tiles; index += args.blocks, parity ^= 1) {
-      const Origin origin(args, index);
-      typename decltype(epilogue)::Row rows[kRows];
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        const int pixel = first_pixel + r / 2 * 64 + wave_index() % 4 * 16 + r % 2 * 8 + lane_index() / 4;
-        const int y = origin.y + (pixel >> args.width_log2),
-                  x = origin.x + (pixel & ((1 << args.width_log2) - 1));
-        rows[r] = epilogue.pixel(y < args.out_height && x < args.out_width, origin.item, origin.frame, y, x);
-        // The epilogue has few waves to hide behind, so what it reads should be in cache by then.
-        const int filter = origin.filter + lane_index() % 4 * 32;
-        if (args.output.residual.data && rows[r].out && filter < args.output.filters) {
-          prefetch(rows[r].residual + 2 * filter);
-        }
-      }
+      PatchEpilogue<Tile, E, Out, WithResidual> epilogue(args, origin_of(args, index), first_pixel);
       // Out of step, each group multiplies during the other's epilogue.
-      if (args.lag && first_pixel) shared.ahead.wait(parity);
+      if (args.lag && group) shared.ahead.wait(parity);
       SumOf<E> sums[kParts][kSums];
       if (args.stage_taps == 3) {
         accumulate<3>(sums, args, shared, cursor, first_pixel);
@@ -170,30 +135,7 @@ class PatchConv {
       } else {
         accumulate<1>(sums, args, shared, cursor, first_pixel);
       }
-
-      // A run's residual is fetched before the one before is stored, which the compiler dare not do.
-      typename RunSpan<kRun>::Raw residuals[2][kRows];
-      const auto columns_of = [&](int run) KITCHEN_INLINE {
-        return epilogue.columns(origin.filter + (4 * run + lane_index() % 4) * kRun);
-      };
-      const auto fetch = [&](int run) KITCHEN_INLINE {
-#pragma unroll
-        for (int r = 0; r < kRows; ++r) residuals[run % 2][r] = epilogue.fetch(rows[r], columns_of(run));
-      };
-      fetch(0);
-#pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        const auto columns = columns_of(run);
-        if (run + 1 < kRuns) fetch(run + 1);
-#pragma unroll
-        for (int r = 0; r < kRows; ++r) {
-          Packed<SumOf<E>, kRun> values;
-#pragma unroll
-          for (int c = 0; c < kRun; ++c)
-            values[c] = sums[r / 2][2 * kRun * run + c / 2 * 4 + r % 2 * 2 + c % 2];
-          epilogue.store(rows[r], columns, residuals[run % 2][r], values);
-        }
-      }
+      epilogue.finish(sums, shared.terms[group][parity], group);
     }
   }
 };

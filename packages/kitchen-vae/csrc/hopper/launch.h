@@ -1,4 +1,4 @@
-// The launcher of Hopper's convolution kernels.
+// The launchers of Hopper's kernels.
 #pragma once
 
 #include <cstdlib>
@@ -8,6 +8,11 @@
 #include "kitchen/hopper/make_tensor_map.h"
 
 namespace kitchen::vae::hopper {
+
+// The stride of an axis of one element means nothing, but must be valid all the same.
+inline Axis axis(i64 extent, i64 bytes, int box = 1, int step = 1) {
+  return {extent, extent > 1 ? bytes : 16, box, step};
+}
 
 inline TensorMap describe_weight(const Queue& queue, const Matrix& weight, const PatchTile& tile) {
   const i64 pitch = weight.row_bytes, filters = weight.rows;
@@ -30,10 +35,6 @@ inline void launch(const Queue& queue, const ConvProblem& problem, Dtype dtype, 
   const int width = 1 << patches.width_log2, height = shape.pixels / width + taps - 1;
   const int *extents = geometry.extents, *strides = geometry.strides;
   const i64 steps = problem.taps() / taps * ceil_div<i64>(problem.channel_bytes(), kDepth);
-  // The stride of an axis of one element means nothing, but must be valid all the same.
-  const auto axis = [](i64 extent, i64 bytes, int box = 1, int step = 1) {
-    return Axis{extent, extent > 1 ? bytes : 16, box, step};
-  };
   const PatchArgs args = {
       .x = make_tensor_map(queue.driver(), x.data, problem.channel_bytes(), kDepth,
                            {axis(extents[2], x.pixel_bytes, width, strides[2]),
@@ -62,6 +63,30 @@ inline void launch(const Queue& queue, const ConvProblem& problem, Dtype dtype, 
                                  ? "conv_hopper_i8" + suffix_of(dtype)
                                  : "conv_hopper" + suffix_of(dtype) + "_" + std::to_string(tile);
   queue.launch({"conv_hopper", kernel, {args.blocks}, PatchTile::kThreads, shape.shared_bytes()}, args);
+}
+
+inline void quantize_image(const Queue& queue, const ImageArgs& image, Dtype dtype, i64 batch) {
+  const PatchGrid& grid = image.grid;
+  const int channels = image.runs.value * kQuantizerRun, groups = channels / kGroupChannels;
+  const int patches = grid.down.value * grid.across.value;
+  // Long blocks hide their first copy, and short ones share the work evenly.
+  const i64 slot_patches = batch * patches * groups / (2 * queue.hardware().multiprocessors);
+  const QuantizerArgs args = {
+      .x = make_tensor_map(queue.driver(), image.x.data, 2 * channels, 2 * kGroupChannels,
+                           {axis(grid.width, image.x.pixel_bytes, grid.patch_width + 2),
+                            axis(grid.height, image.x.row_bytes, grid.patch_height + 2), axis(batch, image.x.batch_bytes)}),
+      .affine = image.affine,
+      .grid = grid,
+      .codes = image.codes,
+      .scales = image.scales,
+      .padded_width = image.padded_width,
+      .pixels = image.pixels,
+      .patches = patches,
+      .block_patches = std::getenv("TUNE_PATCHES") ? std::atoi(std::getenv("TUNE_PATCHES")) : int(std::clamp<i64>(slot_patches / 2, 1, 4)),
+      .silu = image.silu,
+  };
+  const std::string kernel = "quantize_hopper" + suffix_of(dtype) + "_" + std::to_string(groups);
+  queue.launch({"quantize_hopper", kernel, {i64(groups) * ceil_div(patches, args.block_patches), batch}, kPatchThreads, kQuantizerSharedBytes}, args);
 }
 
 }  // namespace kitchen::vae::hopper

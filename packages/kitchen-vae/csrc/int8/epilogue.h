@@ -1,4 +1,4 @@
-// out = sum * the patch's scale * the filter's scale + bias + residual, in fp32, rounded once.
+// out = sum * (the patch's scale * the filter's scale) + bias + residual, in fp32, rounded once.
 #pragma once
 
 #include "conv/epilogue.h"
@@ -43,10 +43,12 @@ struct Int8Epilogue {
 
   KITCHEN_DEVICE void store(const Row& row, const Columns& columns, const typename Span::Raw& fetched,
                             const Packed<i32, N>& sums) const {
-    Packed<float, N> values;
+    if (!row.out) return;
+    auto values = Span::widen(plain.output.bias_dtype, columns.bias);
+    const auto residual = Span::widen(plain.dtype, fetched);
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = float(sums[i]) * row.scale * columns.scales[i];
-    plain.store(row, columns, fetched, values);
+    for (int i = 0; i < N; ++i) values[i] = fma(float(sums[i]), row.scale * columns.scales[i], values[i]) + residual[i];
+    columns.span.write(plain.dtype, row.out, values);
   }
 };
 

@@ -56,6 +56,9 @@ inline void quantize_image(const Queue& queue, const ImageCall& call) {
       .part_pixels = part_pixels,
       .silu = call.silu,
   };
+  if (!call.parts && hopper::quantizes(shape[0], channels, call.dtype, queue.hardware())) {
+    return hopper::quantize_image(queue, args, call.dtype, shape[0]);
+  }
   // As long as a launch of the norms.
   const i64 blocks = patches * parts, share = (1 << 29) / (part_pixels * channels);
   for (int pass = 0; pass < lesser(parts, 2); ++pass) {

@@ -78,6 +78,24 @@ KITCHEN_DEVICE void quantize_image(const ImageArgs& args, Dtype dtype) {
   }
 }
 
+// One tap of 16 channels, the first of which starts at element `first`.
+KITCHEN_DEVICE QuantizerRun read_run(const FilterArgs& args, Dtype dtype, i64 first, int tap) {
+  Filters weight = args.weight;
+  weight.dtype = dtype;
+  QuantizerRun values;
+  if (args.upsample) {
+#pragma unroll
+    for (int i = 0; i < kQuantizerRun; ++i) {
+      values[i] = folded_tap(weight, first + i * weight.channel_step, block_y(), tap / 2, tap % 2);
+    }
+  } else {
+    first += tap / 3 * weight.row_step + tap % 3 * weight.column_step;
+#pragma unroll
+    for (int i = 0; i < kQuantizerRun; ++i) values[i] = load_float(weight.dtype, weight.data, first + i * weight.channel_step);
+  }
+  return values;
+}
+
 }  // namespace
 
 KITCHEN_KERNEL(quantize_image_f32, kImageThreads, 2, ImageArgs) { quantize_image(args, Dtype::f32); }
@@ -91,6 +109,7 @@ KITCHEN_KERNEL(quantize_filters, kFilterThreads, 1, FilterArgs) {
   const int taps = args.upsample ? 4 : 9, runs = taps * args.channels / kQuantizerRun;
   const i64 filter = i64(block_y()) * args.filters + block_x();
   float largest = 0, inverse = 0;
+  QuantizerRun values = {};
 #pragma unroll 1
   for (int pass = 0; pass < 2; ++pass) {
 #pragma unroll 1
@@ -98,19 +117,12 @@ KITCHEN_KERNEL(quantize_filters, kFilterThreads, 1, FilterArgs) {
       const int team = lesser(index, runs - 1) / 4, group = args.upsample ? team / 4 : team / 9;
       const int tap = team - group * taps, channel = (4 * group + index % 4) * kQuantizerRun;
       const i64 first = block_x() * weight.filter_step + channel * weight.channel_step;
-      QuantizerRun values;
-      if (args.upsample) {
-#pragma unroll
-        for (int i = 0; i < kQuantizerRun; ++i) {
-          values[i] = folded_tap(weight, first + i * weight.channel_step, block_y(), tap / 2, tap % 2);
-        }
-      } else {
-        const i64 at = first + tap / 3 * weight.row_step + tap % 3 * weight.column_step;
-#pragma unroll
-        for (int i = 0; i < kQuantizerRun; ++i)
-          values[i] = load_float(weight.dtype, weight.data, at + i * weight.channel_step);
+      if (pass == 0 || runs > kFilterThreads) {
+        // Under a branch on the dtype, each load would wait for the one before.
+        values = rotated(weight.dtype == Dtype::f32   ? read_run(args, Dtype::f32, first, tap)
+                         : weight.dtype == Dtype::f16 ? read_run(args, Dtype::f16, first, tap)
+                                                      : read_run(args, Dtype::bf16, first, tap));
       }
-      values = rotated(values);
       largest = largest_of(largest, values);
       u8* target = args.codes + (filter * taps + tap) * args.channels + rotated_channel(channel);
       if (pass == 1 && index < runs) store(target, encoded(values, inverse));
