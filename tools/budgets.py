@@ -48,7 +48,7 @@ BUDGETS = {
     "half_pack/*": Budget(vgprs=168, lds_bytes=0, waves_per_simd=6),
     # A wave's queries and sums take 128 registers at D = 128, and up to 192 in the others.
     "half_attention/*_128": Budget(vgprs=216, lds_bytes=16384, waves_per_simd=4),
-    "half_attention/*_64": Budget(vgprs=256, lds_bytes=8192, waves_per_simd=4),
+    "half_attention/*_64": Budget(vgprs=240, lds_bytes=8192, waves_per_simd=4),
     "half_attention/*_256": Budget(vgprs=256, lds_bytes=28672, waves_per_simd=4),
     "half_attention/*_512": Budget(vgprs=256, lds_bytes=65536, waves_per_simd=4),
     # Sol-Attn.

@@ -90,7 +90,19 @@ def test_a_bad_query_spoils_its_row_alone(bad, channels, backend):
     others = q.isfinite().all(-1)
     assert not out[~others].isfinite().any()
     assert not lse[~others].isfinite().any()
-    torch.testing.assert_close(out[others], clean[others], rtol=0, atol=1e-3)
+    assert same_bits(out[others], clean[others])
+
+
+@DTYPES
+@WIDTHS
+def test_no_bit_of_a_row_depends_on_the_other_queries(dtype, channels, backend):
+    """The others make the wave take its careful path, and move their references."""
+    q, k, v = qkv(16, 130, channels, dtype)
+    clean = backend.run(ck.attention, q, k, v, scale=0.2, return_lse=True)
+    q[:, :, 8:] *= 30
+    q[:, :, 15] = math.nan
+    changed = backend.run(ck.attention, q, k, v, scale=0.2, return_lse=True)
+    assert all(same_bits(a[:, :, :8], b[:, :, :8]) for a, b in zip(changed, clean, strict=True))
 
 
 @NON_FINITE

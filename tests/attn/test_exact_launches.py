@@ -1,5 +1,8 @@
 """Exact attention's launches and memory, the lengths that need a real GPU, and when PyTorch takes over."""
 
+import math
+from unittest import mock
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -8,7 +11,7 @@ import kitchen_core as ck
 from cases.attn_exact import inputs, verify
 from families import FAMILIES
 from kitchen_attn import _exact, _launchers
-from kitchen_core._sdk import recording
+from kitchen_core._sdk import Gpu, recording
 from measures import ROUNDING, nrmse, same_bits
 
 
@@ -51,6 +54,14 @@ def test_cutting_the_work_changes_no_bit(channels, rows, kernel_backend, monkeyp
     if kernel_backend.is_simulated:
         grids = [launch.grid[0] for launch in kernel_backend.machine.launches if "attend" in launch.kernel]
         assert grids == [4, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("width", [1, 400], ids=["broadcast", "expanded"])
+def test_a_mask_of_rows_is_not_spelt_out_for_every_key(width, simulated):
+    arguments = inputs((1, 1, 100, 8), 400) | {"attn_mask": (torch.rand(100, 1) < 0.5).expand(-1, width)}
+    with mock.patch.object(Gpu, "launch", autospec=True, side_effect=Gpu.launch) as launch:
+        verify(simulated.run(ck.attention, **arguments), **arguments)
+    assert launch.call_args.kwargs["mask"][0].untyped_storage().nbytes() == 4 * 100
 
 
 def test_every_launch_is_on_the_current_stream(simulated):
@@ -110,7 +121,44 @@ def test_more_than_65535_heads(gpu):
     assert nrmse(out, want) < 0.75 * ROUNDING[q.dtype]
 
 
-@pytest.mark.skipif(bool(torch.version.hip), reason="PyTorch is the default on NVIDIA only")
+on_nvidia = pytest.mark.skipif(bool(torch.version.hip), reason="PyTorch is the default on NVIDIA only")
+
+
+@on_nvidia
+@pytest.mark.parametrize("keys", [77, 256])
+def test_padding_has_no_effect_on_pytorchs_kernel_either(keys, gpu):
+    tensors = inputs((3, 2, 200, 64), keys)
+    live = torch.arange(keys) < torch.tensor([50, 0, keys]).view(3, 1, 1, 1)
+    junk = {name: tensors[name].masked_fill(~live.mT, math.nan) for name in "kv"}
+    with recording() as calls:
+        out = ck.attention(**gpu.place(tensors | junk | {"attn_mask": live}))
+    assert calls[0].choice.backend == "eager"
+    verify(out.cpu(), **tensors, attn_mask=live)
+
+
+@on_nvidia
+def test_autocast_and_a_forced_backend_hold_on_a_repeated_call(gpu):
+    tensors = gpu.place(inputs((1, 2, 200, 64), 200))
+    default = ck.attention(**tensors)
+    with torch.autocast("cuda", torch.bfloat16):
+        assert same_bits(ck.attention(**tensors), default)
+    with gpu.running():
+        kernels = ck.attention(**tensors)
+    with ck.use_backend("cuda"):
+        assert same_bits(ck.attention(**tensors), kernels)
+    assert not same_bits(kernels, default)
+
+
+@on_nvidia
+def test_pytorchs_kernel_compiles_as_one_graph(gpu):
+    q, k, v = normal(1, 200, 3, 2, 64).permute(2, 0, 3, 1, 4)
+    compiled = torch.compile(
+        lambda *qkv: ck.attention(*qkv).transpose(1, 2).flatten(2), fullgraph=True, backend="aot_eager"
+    )
+    assert same_bits(compiled(q, k, v), ck.attention(q, k, v).transpose(1, 2).flatten(2))
+
+
+@on_nvidia
 @pytest.mark.parametrize("token_order", [False, True])
 @pytest.mark.parametrize(("key_heads", "is_causal"), [(4, False), (2, True)])
 def test_pytorchs_fused_kernel_is_the_default_on_nvidia(token_order, key_heads, is_causal, gpu):
@@ -124,7 +172,10 @@ def test_pytorchs_fused_kernel_is_the_default_on_nvidia(token_order, key_heads, 
     assert same_bits(
         out, scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=key_heads < 4)
     )
-    assert out.stride() == q.stride()
+    # Unless it is recorded, such a call goes round the op.
+    for again in (ck.attention(q, k, v, is_causal=is_causal) for _ in range(2)):
+        assert same_bits(again, out)
+        assert again.stride() == out.stride() == q.stride()
     verify(out.cpu(), **tensors, is_causal=is_causal)
 
 

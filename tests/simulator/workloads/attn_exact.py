@@ -16,23 +16,23 @@ def attention(channels, dtype, rows, keys, **budgets):
 WORKLOADS = [
     attention(
         128, torch.bfloat16, 128, 2048,
-        gfx1201=Budget(2.4, 36 / 32, waves_per_simd=8),
+        gfx1201=Budget(2.3, 36 / 32, waves_per_simd=8),
         gfx1100=Budget(3.0, 68 / 32, waves_per_simd=6),
     ),
     attention(
         128, torch.float16, 128, 2048,
-        gfx1201=Budget(2.4, 36 / 32, waves_per_simd=8),
+        gfx1201=Budget(2.3, 36 / 32, waves_per_simd=8),
         gfx1100=Budget(3.0, 68 / 32, waves_per_simd=6),
         gfx1030=Budget(0.06, 36 / 2048, waves_per_simd=4),
     ),
     attention(
         64, torch.float16, 128, 2048,
-        gfx1201=Budget(5.3, 20 / 32, waves_per_simd=7),
-        gfx1100=Budget(6.2, 36 / 32, waves_per_simd=5),
+        gfx1201=Budget(4.8, 20 / 32, waves_per_simd=8),
+        gfx1100=Budget(5.8, 36 / 32, waves_per_simd=6),
     ),
     attention(
         512, torch.bfloat16, 64, 1024,
-        gfx1201=Budget(1.45, 46 / 32, waves_per_simd=4),
-        gfx1100=Budget(6.3, 88 / 32, waves_per_simd=4),
+        gfx1201=Budget(1.25, 46 / 32, waves_per_simd=4),
+        gfx1100=Budget(6.1, 88 / 32, waves_per_simd=4),
     ),
 ]  # fmt: skip

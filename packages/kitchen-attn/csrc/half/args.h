@@ -43,7 +43,8 @@ struct PackArgs {
 struct AttendArgs {
   View q, out;
   const u8 *keys, *values;
-  Mask mask;  // Rows are aligned to, and padded to, 4 elements.
+  Mask mask;      // Rows are aligned to, and padded to, 4 elements.
+  int mask_keys;  // 0 with no mask, and 4 for one that is the same for all keys
   float* lse;
   int heads, key_heads, rows, key_rows, channels;
   float scale;

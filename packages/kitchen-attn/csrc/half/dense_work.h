@@ -20,7 +20,7 @@ class DenseWork {
     count_ = ceil_div(seen_by(first_row_ + kRows - 1), kKeys);
     whole_tiles_ = seen_by(first_row_ + wave_row) / kKeys;
     plain_tiles_ = args.mask.data ? 0 : whole_tiles_;
-    probed_tiles_ = args.mask.data && !args.mask.row_stride ? whole_tiles_ : 0;
+    probed_tiles_ = args.mask.row_stride ? 0 : lesser(whole_tiles_, args.mask_keys / kKeys);
     key_mask_ = args.mask.data ? mask_row(args.mask, 0) : nullptr;
   }
 
@@ -62,7 +62,7 @@ class DenseWork {
   }
 
   template <int Groups>
-  KITCHEN_DEVICE void to_scores(Fragment (&products)[Groups], int tile, int first_row) const {
+  KITCHEN_DEVICE void add_mask(Fragment (&fragments)[Groups], int tile, int first_row) const {
     const AttendArgs& args = reread(args_);
     // This is the rare path: keep its addresses out of the loop.
     const int first_key = tile * kKeys + opaque(Mma::first_column());
@@ -76,18 +76,14 @@ class DenseWork {
         const int first = run % 2 * 4;
         Four scores;
 #pragma unroll
-        for (int i = 0; i < 4; ++i) scores[i] = products[run / 2][first + i];
+        for (int i = 0; i < 4; ++i) scores[i] = fragments[run / 2][first + i];
         change(first / kLaneColumns, first_key + run / 2 * 16 + first % kLaneColumns, scores);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) products[run / 2][first + i] = scores[i];
+        for (int i = 0; i < 4; ++i) fragments[run / 2][first + i] = scores[i];
       }
     };
 
-    for_each_run([&](int, int, Four& scores) KITCHEN_INLINE {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) scores[i] *= args.scale;
-    });
-    if (key_mask_) add_mask(args, rows, for_each_run);
+    if (key_mask_) add_given(args, rows, for_each_run);
     if (tile >= whole_tiles_) {
       for_each_run([&](int r, int key, Four& scores) KITCHEN_INLINE {
 #pragma unroll
@@ -103,13 +99,13 @@ class DenseWork {
 
   // A masked score is replaced and not lowered, since it may be a NaN.
   template <class ForEachRun>
-  KITCHEN_DEVICE void add_mask(const AttendArgs& args, const int (&rows)[kLaneRows],
-                               ForEachRun for_each_run) const {
+  KITCHEN_DEVICE void add_given(const AttendArgs& args, const int (&rows)[kLaneRows],
+                                ForEachRun for_each_run) const {
     const Mask& mask = args.mask;
     const u8* starts[kLaneRows];
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) starts[r] = mask_row(mask, lesser(rows[r], args.rows - 1));
-    const u32 last = (args.key_rows - 1) & ~3;
+    const u32 last = (args.mask_keys - 1) & ~3;
     if (mask.is_bool) {
       for_each_run([&](int r, u32 key, Four& scores) KITCHEN_INLINE {
         const u32 bytes = load<u32>(starts[r] + lesser(key, last));

@@ -11,6 +11,7 @@ struct Call {
   Element element;
   ViewArgument q, k, v, out;
   MaskArgument mask;
+  int mask_keys;  // as in AttendArgs
   Address lse;
   Address workspace;  // twice packed_bytes() for each key head
   int batch, heads, rows, key_heads, key_rows, channels;
@@ -50,6 +51,7 @@ inline void attend(const Queue& queue, const Call& call) {
                      .keys = call.workspace,
                      .values = values,
                      .mask = to_mask(call.mask),
+                     .mask_keys = call.mask_keys,
                      .lse = call.lse,
                      .heads = call.heads,
                      .key_heads = call.key_heads,
@@ -75,10 +77,10 @@ inline void attend(const Queue& queue, const Call& call) {
 inline void bind(pybind11::module_& module) {
 #define KITCHEN_OWN(name) KITCHEN_FIELD(Call, name)
   bind_launcher(module, "attend_exactly", attend, KITCHEN_OWN(element), KITCHEN_OWN(q), KITCHEN_OWN(k),
-                KITCHEN_OWN(v), KITCHEN_OWN(out), KITCHEN_OWN(mask), KITCHEN_OWN(lse), KITCHEN_OWN(workspace),
-                KITCHEN_OWN(batch), KITCHEN_OWN(heads), KITCHEN_OWN(rows), KITCHEN_OWN(key_heads),
-                KITCHEN_OWN(key_rows), KITCHEN_OWN(channels), KITCHEN_OWN(scale), KITCHEN_OWN(causal),
-                KITCHEN_OWN(most_blocks));
+                KITCHEN_OWN(v), KITCHEN_OWN(out), KITCHEN_OWN(mask), KITCHEN_OWN(mask_keys), KITCHEN_OWN(lse),
+                KITCHEN_OWN(workspace), KITCHEN_OWN(batch), KITCHEN_OWN(heads), KITCHEN_OWN(rows),
+                KITCHEN_OWN(key_heads), KITCHEN_OWN(key_rows), KITCHEN_OWN(channels), KITCHEN_OWN(scale),
+                KITCHEN_OWN(causal), KITCHEN_OWN(most_blocks));
 #undef KITCHEN_OWN
   module.def("exact_packed_bytes", packed_bytes);
   module.def("exact_most_keys", most_keys);

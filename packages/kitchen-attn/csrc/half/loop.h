@@ -7,13 +7,13 @@
 // The loop's `Work` says what a block attends to. Its rows count from the block's first.
 //
 //   channels(), scale()
-//   query(row), output(row)      where a row is; output is null for one that does not exist
+//   query(row), output(row)            where a row is; output is null for one that does not exist
 //   store_lse(row, lse)
-//   count()                      how many tiles, at least one
-//   keys(tile), values(tile)     where they are, packed
-//   prepare(tile)                starts any load that is_plain will need
-//   is_plain(tile)               whether the wave's scores are just the scaled products; the same in every
-//   lane to_scores(products, tile, first_row)   scales and masks the products of 16 rows
+//   count()                            how many tiles, at least one
+//   keys(tile), values(tile)           where they are, packed
+//   add_mask(scores, tile, first_row)  to the scores of 16 rows; -inf hides a key
+//   is_plain(tile)                     whether that would change none of the wave's; the same in every lane
+//   prepare(tile)                      starts any load that is_plain will need
 #pragma once
 
 #include "half/queries.h"
@@ -61,8 +61,9 @@ class Loop {
     carrier.fetch(kK, work.keys(0));
     if (kSlots == 2) carrier.fetch(kV, work.values(0));
 
-    const float unit = bit_cast<float>(uniform(bit_cast<int>(work.scale() * kLog2E)));
-    const Slice slice(work.channels());
+    const Scale scale(work.scale());
+    // Twice: RDNA's compiler keeps the outcome of a test that has two uses in a vector register.
+    const Slice slice(work.channels()), v_slice(uniform(opaque(work.channels())));
     Rows rows[kRowGroups];
     OwnQueries q[kRowGroups];
 #pragma unroll
@@ -100,15 +101,15 @@ class Loop {
       SumHalves halves[kRowGroups][kKeyGroups];
 #pragma unroll
       for (int g = 0; g < kRowGroups; ++g) {
-        rows[g].weigh(halves[g], products[g], plain, unit,
-                      [&](auto& scores) KITCHEN_INLINE { work.to_scores(scores, tile, wave_row + 16 * g); });
+        rows[g].weigh(halves[g], products[g], scale, plain,
+                      [&](auto& scores) KITCHEN_INLINE { work.add_mask(scores, tile, wave_row + 16 * g); });
       }
       Mma::Left weights[kRowGroups][kKeyGroups];
 #pragma unroll
       for (int i = 0; i < kRowGroups * kKeyGroups; ++i) {
         weights[i / kKeyGroups][i % kKeyGroups] = Mma::halves_to_left(halves[i / kKeyGroups][i % kKeyGroups]);
       }
-      for_each_fragment(v_tile, slice, [&](int step, int group, const Mma::Right& values) KITCHEN_INLINE {
+      for_each_fragment(v_tile, v_slice, [&](int step, int group, const Mma::Right& values) KITCHEN_INLINE {
 #pragma unroll
         for (int g = 0; g < kRowGroups; ++g) {
           Mma::multiply<E>(rows[g].sums[step], weights[g][group], values);

@@ -23,6 +23,13 @@ KITCHEN_DEVICE constexpr Dtype dtype_of(Element element) {
   return element == Element::f16 ? Dtype::f16 : Dtype::bf16;
 }
 
+// From a product of Q and K to its score, in both units.
+struct Scale {
+  float natural, log2;
+
+  KITCHEN_DEVICE explicit Scale(float scale) : natural(scale), log2(scale * kLog2E) {}
+};
+
 // Takes `Groups` fragments of scores at a time, and holds `Steps` fragments of weighted values.
 template <Element E, int Groups, int Steps>
 class Softmax {
@@ -39,24 +46,35 @@ class Softmax {
     for (int r = 0; r < kLaneRows; ++r) reference_[r] = kLowest, offset_[r] = kInfinity;
   }
 
-  // From products of Q and K. If the tile is `plain`, those times `unit` are its scores in log2 units. In any
-  // case to_scores(products) makes them the scores.
-  template <class ToScores>
-  KITCHEN_DEVICE void weigh(Weights& weights, Scores& products, bool plain, float unit, ToScores to_scores) {
-    PerRow added;
+  // From products of Q and K. add_mask(scores) changes nothing if the tile is `plain`.
+  template <class AddMask>
+  KITCHEN_DEVICE void weigh(Weights& weights, Scores& products, const Scale& scale, bool plain,
+                            AddMask add_mask) {
+    PerRow added = {};
+    bool done = false;
     if (plain) {
-      added = raise(weights, products,
-                    [&](float product, int r) KITCHEN_INLINE { return fma(product, unit, offset_[r]); });
+      added = raise(weights, products, [&](float product, int r) KITCHEN_INLINE {
+        return fma(product, scale.log2, offset_[r]);
+      });
       bool fits = true;
 #pragma unroll
       for (int r = 0; r < kLaneRows; ++r) fits &= added[r] <= kMostAdded;
-      plain = !ballot(!fits);
+      done = !ballot(!fits);
     }
-    if (__builtin_expect(!plain, 0)) {
-      to_scores(products);
-      follow(products);
+    if (__builtin_expect(!done, 0)) {
+      // A row that passed the test repeats its arithmetic, so that no bit of it depends on the other rows.
+      bool passed[kLaneRows];
+#pragma unroll
+      for (int r = 0; r < kLaneRows; ++r) {
+        passed[r] = plain && !Mma::reduce_row(u32(!(added[r] <= kMostAdded)), Max());
+#pragma unroll
+        for (int i = 0; i < Groups * kLaneColumns; ++i) at(products, r, i) *= passed[r] ? 1 : scale.natural;
+      }
+      add_mask(products);
+      follow(products, passed);
       added = raise(weights, products, [&](float score, int r) KITCHEN_INLINE {
-        return fma(score - reference_[r], kLog2E, kLog2Base);
+        return fma(score - (passed[r] ? 0 : reference_[r]), passed[r] ? scale.log2 : kLog2E,
+                   passed[r] ? offset_[r] : kLog2Base);
       });
     }
 #pragma unroll
@@ -97,6 +115,8 @@ class Softmax {
       }
       weights[group][i % 4] =
           E == Element::f16 ? pack_f16(pair[0], pair[1]) : pack_bf16_quickly(pair[0], pair[1]);
+      // Here the additions that round bf16 share their instructions with those of the sums.
+      if constexpr (E == Element::bf16) needed(weights[group][i % 4]);
     }
     PerRow added;
 #pragma unroll
@@ -104,32 +124,35 @@ class Softmax {
     return added;
   }
 
-  // Moves the references up to the highest scores, if any is too far behind.
-  KITCHEN_DEVICE void follow(const Scores& scores) {
-    PerRow top = reference_;
-    bool behind = false;
+  // Moves a row's reference up to its highest score, if it is too far behind.
+  KITCHEN_DEVICE void follow(Scores& scores, const bool (&passed)[kLaneRows]) {
+    PerRow next;
+    bool moves = false;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
+      float top = kLowest;
 #pragma unroll
-      for (int i = 0; i < Groups * kLaneColumns; ++i) {
-        top[r] = fmax(top[r], scores[i / kLaneColumns][r * kLaneColumns + i % kLaneColumns]);
-      }
-      behind |= top[r] - reference_[r] > kMostAhead;
+      for (int i = 0; i < Groups * kLaneColumns; ++i) top = fmax(top, at(scores, r, i));
+      top = Mma::reduce_row(top, Max());
+      next[r] = !passed[r] && top - reference_[r] > kMostAhead ? top : reference_[r];
+      moves |= next[r] != reference_[r];
     }
-    if (!ballot(behind)) return;
+    if (!ballot(moves)) return;
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) {
-      top[r] = Mma::reduce_row(top[r], Max());
-      const float factor = fast_exp2((reference_[r] - top[r]) * kLog2E);
-      reference_[r] = top[r];
+      const float factor = next[r] == reference_[r] ? 1 : fast_exp2((reference_[r] - next[r]) * kLog2E);
+      reference_[r] = next[r];
       // Where a rounding of the exponent could be a large factor, no tile passes the test.
-      offset_[r] = fabs(top[r]) < 1024 ? fma(top[r], -kLog2E, kLog2Base) : kInfinity;
+      offset_[r] = fabs(next[r]) < 1024 ? fma(next[r], -kLog2E, kLog2Base) : kInfinity;
       total[r] *= factor;
 #pragma unroll
-      for (int i = 0; i < Steps * kLaneColumns; ++i) {
-        sums[i / kLaneColumns][r * kLaneColumns + i % kLaneColumns] *= factor;
-      }
+      for (int i = 0; i < Steps * kLaneColumns; ++i) at(sums, r, i) *= factor;
     }
+  }
+
+  // The i-th of the values that this lane has in its row r.
+  static KITCHEN_DEVICE float& at(Fragment* fragments, int r, int i) {
+    return fragments[i / kLaneColumns][r * kLaneColumns + i % kLaneColumns];
   }
 
   PerRow reference_, offset_;

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kitchen_attn import _views
-from kitchen_core._ops.attn.exact_reference import torch_has_a_kernel
+from kitchen_core._ops.attn.exact_fused import torch_has_a_kernel
 from kitchen_core._sdk import Gpu, Kernel
 
 _ELEMENTS = {torch.float16: "f16", torch.bfloat16: "bf16"}
@@ -36,6 +36,10 @@ def _run(
     batch, heads, rows, channels = q.shape
     key_heads, keys = k.shape[1], _seen(q, k, is_causal)
     packed_bytes = batch * key_heads * gpu.launchers.exact_packed_bytes(keys, channels)
+    mask_keys = 0 if mask is None else k.shape[2]
+    if mask is not None and (mask.shape[3] == 1 or mask.stride(3) == 0):
+        # Spelt out for every key, it would take memory quadratic in the length.
+        mask, mask_keys = mask[..., :1], 4
     wide = _views.writable(out)
     gpu.launch(
         "attend_exactly",
@@ -44,7 +48,8 @@ def _run(
         k=_views.view(k, 2),
         v=_views.view(v, 2),
         out=_views.view(wide, 2),
-        mask=_views.full_mask(mask, k.shape[2]),
+        mask=_views.full_mask(mask, mask_keys),
+        mask_keys=mask_keys,
         lse=lse if return_lse else None,
         workspace=q.new_empty(2 * packed_bytes, dtype=torch.uint8),
         batch=batch,

@@ -1,28 +1,55 @@
 """Exact attention: 16-bit operands, and a softmax in fp32."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kitchen_core._engine.calling import Op
+from kitchen_core._base.torch_private import torch_is_watching
+from kitchen_core._engine import dispatch
+from kitchen_core._engine.calling import Op, is_recording
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
+from kitchen_core._engine.signature import signature
 from kitchen_core._ops.attn.arguments import INPUTS, check_inputs, new_lse, problem, with_defaults
-from kitchen_core._ops.attn.exact_reference import reference
+from kitchen_core._ops.attn.exact_fused import attend_fused, torch_has_a_kernel
+from kitchen_core._ops.attn.exact_reference import attend_in_pieces
 
 MAX_EXACT_HEAD_DIM = 512
+_MOST_SIGNATURES = 1024
+
+_left_to_torch: dict[Hashable, bool] = {}
+
+
+def _strides(q: Tensor) -> tuple[int, ...]:
+    """Of the result."""
+    _, heads, rows, channels = q.shape
+    if heads > 1 and q.stride(1) < q.stride(2):
+        return rows * heads * channels, channels, heads * channels, 1
+    return heads * rows * channels, rows * channels, channels, 1
 
 
 def _outputs(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    _, heads, rows, channels = shape = q.shape
-    if heads > 1 and q.stride(1) < q.stride(2):
-        out = q.new_empty_strided(shape, (rows * heads * channels, channels, heads * channels, 1))
+    return q.new_empty_strided(q.shape, _strides(q)), new_lse(q, q.shape, rest[-1])
+
+
+def _by_torch(q: Tensor, *rest: Any) -> Tensor:
+    out, strides = attend_fused(q, *rest), _strides(q)
+    if out.stride() == strides:
+        return out
+    if all(a == b or n == 1 for a, b, n in zip(strides, out.stride(), q.shape, strict=True)):
+        return out.as_strided(q.shape, strides)
+    return q.new_empty_strided(q.shape, strides).copy_(out)
+
+
+def _reference(outputs: tuple[Tensor, Tensor], *args: Any) -> None:
+    if torch_has_a_kernel(*args):
+        # A copy would add half to the time of a cross-attention.
+        outputs[0].set_(_by_torch(*args))
     else:
-        out = q.new_empty(shape)
-    return out, new_lse(q, shape, rest[-1])
+        attend_in_pieces(*outputs, *args[:-1])
 
 
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
@@ -48,10 +75,27 @@ ATTENTION = Op(
     wheel="kitchen-attn",
     check=partial(check_inputs, MAX_EXACT_HEAD_DIM),
     outputs=_outputs,
-    reference=reference,
+    reference=_reference,
     samples=_samples,
     problem=problem,
 )
+
+
+def _is_left_to_torch(args: Sequence[Any]) -> bool:
+    """Whether the op would only call PyTorch. Checks and dispatch take three times that call's host time."""
+    if torch.compiler.is_compiling() or torch.version.hip or torch_is_watching() or is_recording():
+        return False
+    key = signature(ATTENTION, args)
+    if key is None:
+        return False
+    answer = _left_to_torch.get(key)
+    if answer is None:
+        ATTENTION.check(ATTENTION.name, *args)
+        choice = dispatch.choose(ATTENTION, args)
+        if len(_left_to_torch) >= _MOST_SIGNATURES:
+            _left_to_torch.clear()
+        answer = _left_to_torch[key] = not (choice.kernel or choice.fallback) and torch_has_a_kernel(*args)
+    return answer
 
 
 @public(ATTENTION)
@@ -75,5 +119,8 @@ def attention(
     If q's heads lie side by side in memory, as in a view of (B, L, H, D), so do the result's.
     """
     scale, mask = with_defaults("attention", q, scale, attn_mask)
-    out, lse = ATTENTION(q, k, v, scale, mask, bool(is_causal), bool(return_lse))
+    args = q, k, v, scale, mask, bool(is_causal), bool(return_lse)
+    if _is_left_to_torch(args):
+        return _by_torch(*args)
+    out, lse = ATTENTION(*args)
     return (out, lse) if return_lse else out

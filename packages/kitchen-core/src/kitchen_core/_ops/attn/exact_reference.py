@@ -1,62 +1,13 @@
-"""Exact attention in PyTorch: its fused kernels where they keep our rules, and else fp32 in pieces."""
+"""Exact attention in plain fp32 PyTorch, a few heads and queries at a time."""
 
 import math
 
 import torch
 from torch import Tensor
-from torch.backends import cuda
 
 from kitchen_core._ops.common.chunks import chunks
 
 _LOWEST = torch.finfo(torch.float32).min
-
-
-def torch_has_a_kernel(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, is_causal: bool, return_lse: bool
-) -> bool:
-    """Whether one of PyTorch's fused kernels for NVIDIA does the whole op.
-
-    They give no log-sum-exp, let a masked NaN through, and take a row's maximum before they scale it.
-    """
-    if not q.is_cuda or torch.version.hip or mask is not None or return_lse or scale <= 0:
-        return False
-    if q.dtype == torch.float32 or q.shape[3] > 256:
-        return False
-    for x in (q, k, v):
-        strides = x.stride()
-        if (strides[0] | strides[1] | strides[2]) % 8 or x.data_ptr() % 16:
-            return False
-    call = cuda.SDPAParams(q, k, v, None, 0.0, is_causal, q.shape[1] != k.shape[1])
-    return cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call)
-
-
-def reference(
-    outputs: tuple[Tensor, Tensor],
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    scale: float,
-    mask: Tensor | None,
-    is_causal: bool,
-    return_lse: bool,
-) -> None:
-    if torch_has_a_kernel(q, k, v, scale, mask, is_causal, return_lse):
-        # Not through torch.nn.functional, whose function a caller may have replaced with ours.
-        result = torch.ops.aten.scaled_dot_product_attention.default(
-            q, k, v, is_causal=is_causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-        )
-        _adopt(outputs[0], result)
-    else:
-        _in_pieces(*outputs, q, k, v, scale, mask, is_causal)
-
-
-def _adopt(out: Tensor, result: Tensor) -> None:
-    """Take over the result's memory if it is laid out alike: a copy can cost half of a cross-attention."""
-    strides = out.stride()
-    if all(a == b or n == 1 for a, b, n in zip(strides, result.stride(), out.shape, strict=True)):
-        out.set_(result.untyped_storage(), result.storage_offset(), out.shape, strides)
-    else:
-        out.copy_(result)
 
 
 def _widened(x: Tensor) -> Tensor:
@@ -64,7 +15,7 @@ def _widened(x: Tensor) -> Tensor:
     return x.float().contiguous().nan_to_num(math.nan, math.nan, math.nan)
 
 
-def _in_pieces(
+def attend_in_pieces(
     out: Tensor, lse: Tensor, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, causal: bool
 ) -> None:
     (batch, heads, rows, channels), (_, key_heads, keys, _) = q.shape, k.shape
