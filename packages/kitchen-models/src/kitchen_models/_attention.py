@@ -118,7 +118,9 @@ class Router:
         if quantizable and is_long and worth_calling("int8_attention", place):
             q, k, v = query.to(dtype), key.to(dtype), value.to(dtype)
             return ck.int8_attention(q, k, v, scale=scale, attn_mask=attn_mask)
-        if dtype != torch.float32 and worth_calling("attention", place):
+        # On NVIDIA GPUs PyTorch's fused attention takes a mask faster than ours.
+        is_slower = attn_mask is not None and query.is_cuda and not torch.version.hip
+        if dtype != torch.float32 and not (is_slower and quantizable) and worth_calling("attention", place):
             q, k, v = query.to(dtype), key.to(dtype), value.to(dtype)
             return ck.attention(q, k, v, scale=scale, attn_mask=attn_mask, is_causal=is_causal)
         return None
