@@ -142,6 +142,11 @@ PACKED = torch.zeros(1, 3, 4, 32)
         ("rms_rope_split_half", (X, X, FREQS, SCALE, None, 1e-6, 34), "rot_dim is 34; .* from 0 to 32"),
         ("rms_rope_split_half", (X, X, FREQS, SCALE, None, 1e-6, 7), "rot_dim is 7"),
         ("apply_rope_", (X, X, FREQS), "xq is a view that overlaps xk"),
+        (
+            "apply_rope_",
+            (X.as_subclass(type("Own", (torch.Tensor,), {})), X, FREQS),
+            "xq is a view that overlaps",
+        ),
         ("apply_rope_", (PACKED[:, :, :2], PACKED[:, :, 1:3], FREQS), "xq is a view that overlaps xk"),
         ("apply_rope1_", (X.expand(2, 3, 2, 32), FREQS), "x is a view that overlaps itself"),
         ("apply_rope1_", (FREQS.view(1, 3, 2, 32), FREQS), "x is a view that overlaps freqs_cis"),

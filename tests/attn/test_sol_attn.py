@@ -131,13 +131,13 @@ def test_a_producer_runs_twice_without_statistics_and_once_with_them(backend):
     assert all(map(same_bits, second, first))
 
 
-def test_a_stale_value_scale_saturates(backend):
+def test_a_stale_value_scale_does_not_clip(backend):
     arguments = chunked_arguments(
         t=64, h=1, sizes=(64,), kmean=torch.zeros(1, 64), vscale=torch.full((1, 64), 1 / 127)
     )
     arguments["qkv_chunks"][0][:, 128:] = 3
     out, _, vscale = backend.run(ck.sol_attn_chunked, **arguments)
-    assert (out == 1).all()
+    assert (out == 3).all()
     assert vscale == pytest.approx(torch.full((1, 64), 3.3 / 127))
 
 

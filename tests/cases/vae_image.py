@@ -111,7 +111,9 @@ def int8_norm_case(label, *sizes, **options):
 
 def rotated_filters(weight, upsample):
     """(phases, K, R, S, C). A phase's filter is how it responds to the 2 x 2 pixels that it reads."""
-    axes = torch.tensor([[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]] if upsample else [torch.eye(3).tolist()])
+    axes = torch.tensor(
+        [[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]] if upsample else [torch.eye(3).tolist()]
+    )
     filters = torch.einsum("pir,qjs,kcrs->pqkijc", axes.double(), axes.double(), weight.double())
     return rotated(filters.flatten(0, 1), 64)
 

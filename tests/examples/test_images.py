@@ -46,7 +46,9 @@ def trained(example):
     return {name: (run(model), model.half(), run) for name, (model, run) in runs.items()}
 
 
-@pytest.mark.parametrize(("name", "switch", "least"), [("vae", True, 40), ("vae", "int8", 42), ("unet", True, 40)])
+@pytest.mark.parametrize(
+    ("name", "switch", "least"), [("vae", True, 40), ("vae", "int8", 42), ("unet", True, 40)]
+)
 @torch.no_grad()
 def test_trained_models_on_the_kernels(kernel_backend, example, trained, name, switch, least):
     expected, model, run = trained[name]

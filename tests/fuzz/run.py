@@ -1,9 +1,9 @@
 """Fuzzes the reading of checkpoints with atheris, guided by coverage, on Linux.
 
-    python tests/fuzz/run.py FOLDER --seconds 3600
+    python dev.py fuzz -- --seconds 3600
 
-FOLDER keeps the corpus between runs. The run goes on past a finding: the first input of each kind is kept in
-FOLDER/findings with its traceback, and the exit status is then 1. `--seconds 0` tries them again.
+The folder keeps the corpus between runs. The run goes on past a finding: the first input of each kind stays in
+its findings/ with its traceback, and the exit status is then 1. `--seconds 0` tries them again.
 """
 
 import argparse
@@ -46,7 +46,9 @@ def main():
 
     import kitchen_core  # noqa: F401 (before the instrumentation, which it does not need)
 
-    with atheris.instrument_imports(include=["kitchen_models", "fuzz"], enable_loader_override=False):
+    # The loader of an editable install would hide the modules from atheris. They are on the path too.
+    sys.meta_path[:] = [finder for finder in sys.meta_path if "kitchen" not in type(finder).__module__]
+    with atheris.instrument_imports(include=["kitchen_models", "fuzz"]):
         from fuzz import files, target
 
     if not arguments.seconds:

@@ -130,3 +130,12 @@ def test_leftovers_give_the_result_of_a_clean_file(saved, kind):
     for (report, out), (clean_report, clean_out) in zip(results(awkward), results(clean), strict=True):
         assert report == clean_report
         assert same_bits(out, clean_out)
+
+
+def test_a_file_that_would_not_read_back_is_not_written(saved, tmp_path):
+    source = saved({"fc.weight": VALUES, "fc.table": INT8.int()})
+    with pytest.raises(km.CheckpointError, match="exclude layer fc"):
+        km.convert_checkpoint(source, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    km.convert_checkpoint(source, tmp_path / "out", exclude="fc")
+    assert same_bits(load_file(tmp_path / "out")["fc.weight"], VALUES)

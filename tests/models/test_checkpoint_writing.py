@@ -215,7 +215,26 @@ def test_a_file_that_appears_during_the_work_is_not_replaced(source, monkeypatch
     with pytest.raises(CheckpointError, match="out exists"):
         convert_checkpoint(source, target)
     assert target.read_bytes() == b"theirs"
-    assert len(list(source.parent.iterdir())) == 2
+    (kept,) = set(source.parent.iterdir()) - {source, target}
+    assert "fc.weight" in load_file(kept)
+
+
+@writers
+def test_the_result_is_kept_if_another_program_has_the_file_open(source, monkeypatch, write):
+    def refuse(*_):
+        raise PermissionError(errno.EACCES, "Access is denied")
+
+    target = source.with_name("out")
+    target.write_bytes(b"in use")
+    with target.open("rb"):
+        if os.name == "posix":  # Only Windows minds.
+            monkeypatch.setattr(type(target), "replace", refuse)
+        with pytest.raises(CheckpointError, match="could not be replaced") as refusal:
+            write(source, target, overwrite=True)
+    (kept,) = set(source.parent.iterdir()) - {source, target}
+    assert f"kept as {kept}" in str(refusal.value)
+    assert "fc.weight" in load_file(kept)
+    assert target.read_bytes() == b"in use"
 
 
 @posix

@@ -7,6 +7,7 @@ from kitchen_models._attention import Attention
 from kitchen_models._checkpoint.convert import ConvertedLayer, convert_checkpoint
 from kitchen_models._checkpoint.reader import Checkpoint
 from kitchen_models._checkpoint.writer import save_checkpoint
+from kitchen_models._diffusers import saving as _saving
 from kitchen_models._diffusers.optimize import optimize
 from kitchen_models._diffusers.single_file import from_single_file
 from kitchen_models._distributed import ring_attention, ulysses_attention
@@ -16,6 +17,8 @@ from kitchen_models._linear import QuantizedLinear
 from kitchen_models._load import load
 from kitchen_models._quantize import quantize
 from kitchen_models._report import Report
+
+_saving.install()
 
 __all__ = [
     "Attention",

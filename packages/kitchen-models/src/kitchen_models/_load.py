@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from kitchen_core._sdk import FLOATS, checks
-from kitchen_models import _peft
 from kitchen_models._checkpoint.companions import ACTIVATION_SCALES
 from kitchen_models._checkpoint.descriptors import WEIGHT_SCALES, split_key
 from kitchen_models._checkpoint.policy import uncompiled
@@ -22,6 +21,7 @@ from kitchen_models._formats.values import fault, limit_of
 from kitchen_models._linear import QuantizedLinear, set_float_weight, set_weight, storage_parts
 from kitchen_models._quantize import (
     WAITING_BYTES,
+    adapt_to_codes,
     check_blocks_not_offloaded,
     check_model,
     count_owners,
@@ -202,7 +202,7 @@ def assign(
             else:
                 _set_floats(tied, entry)
     finally:
-        _peft.guard_present_adapters(model, QuantizedLinear)
+        adapt_to_codes(model)
     return Report(changed, kept, before, size_bytes([model]))
 
 

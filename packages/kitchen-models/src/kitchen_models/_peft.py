@@ -52,7 +52,9 @@ def guard(owner: object, layer_type: type) -> None:
     """One of PEFT's layers or models, or one of diffusers' models or pipelines."""
     for method in (*_MERGES, *_UNMERGES):
         if hasattr(type(owner), method) and (method not in ("merge", "unmerge") or _is_wrapper(owner)):
-            vars(owner)[method] = partial(_unless_quantized, owner, layer_type, method)
+            guarded = vars(owner)[method] = partial(_unless_quantized, owner, layer_type, method)
+            # diffusers reads the signature.
+            vars(guarded)["__wrapped__"] = getattr(type(owner), method)
 
 
 def guard_present_adapters(model: nn.Module, layer_type: type) -> None:

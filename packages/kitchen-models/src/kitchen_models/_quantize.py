@@ -13,6 +13,7 @@ from kitchen_models._checkpoint.policy import left_alone, matches, patterns
 from kitchen_models._formats import TARGETS, Format, QuantizedWeight, describe, moved
 from kitchen_models._formats.values import QUANTIZABLE, fault
 from kitchen_models._linear import QuantizedLinear, set_weight
+from kitchen_models._projections import adapt_fusing
 from kitchen_models._readers import Readers
 from kitchen_models._report import Report, size_bytes
 
@@ -60,8 +61,14 @@ class Plan:
                 changed[name] = describe(weight)
         finally:
             for model in self.models:
-                _peft.guard_present_adapters(model, QuantizedLinear)
+                adapt_to_codes(model)
         return changed
+
+
+def adapt_to_codes(model: nn.Module) -> None:
+    """For the methods of PEFT and diffusers that would take codes for weights."""
+    _peft.guard_present_adapters(model, QuantizedLinear)
+    adapt_fusing(model)
 
 
 def prepare(op: str, models: Mapping[str, nn.Module], to: str, include: Patterns, exclude: Patterns) -> Plan:

@@ -21,6 +21,11 @@ scaled_mm: Callable[..., Tensor] = torch._scaled_mm
 native_attention: Callable[..., Tensor] = torch._C._nn.scaled_dot_product_attention
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that takes over each op, and so may have no memory of its own."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def torch_is_watching() -> bool:
     """Whether a dispatch mode, a tracer or a function transform expects to see each op."""
     return bool(

@@ -14,7 +14,7 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 from kitchen_core._sdk import FLOATS, checks
 from kitchen_models._checkpoint import companions, policy, writer
 from kitchen_models._checkpoint.container import TensorInfo
-from kitchen_models._checkpoint.descriptors import Layer, split_key
+from kitchen_models._checkpoint.descriptors import Layer, split_key, survey
 from kitchen_models._checkpoint.destination import Destination
 from kitchen_models._checkpoint.reader import Contents
 from kitchen_models._errors import CheckpointError
@@ -79,11 +79,7 @@ def convert_checkpoint(
             for key, outline in before.items()
             if not (format and _is_stray(key, changed))
         }
-        layout = {
-            name: writer.info_of(tensor)
-            for key, outline in after.items()
-            for name, tensor in writer.flatten(key, outline).items()
-        }
+        layout = _layout(after)
         errors: dict[str, float] = {}
         total = sum(contents.container.tensors[key].nbytes for key in after)
         with tqdm(total=total, unit="B", unit_scale=True, disable=not progress, leave=False) as bar:
@@ -111,6 +107,17 @@ def convert_checkpoint(
         )
         for key in sorted(reasons, key=policy.natural_order)
     ]
+
+
+def _layout(outlines: Mapping[str, Entry]) -> dict[str, TensorInfo]:
+    """Of the new file. A tensor that meant nothing beside a float weight may be in doubt beside a scale."""
+    stored = {
+        name: t for key, outline in outlines.items() for name, t in writer.flatten(key, outline).items()
+    }
+    layout = {name: writer.info_of(tensor) for name, tensor in stored.items()}
+    for name, cause in survey(layout, stored.__getitem__, ()).refused.items():
+        raise CheckpointError(f"exclude layer {name}, which would not read back once converted: {cause}")
+    return layout
 
 
 def label_of(value: Entry) -> str:

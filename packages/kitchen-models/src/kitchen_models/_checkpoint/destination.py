@@ -52,16 +52,21 @@ class Destination:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            if old:
-                _inherit(partial, old)
-            # Another process may have written it meanwhile.
-            self._require_free()
-            partial.replace(real)
         except BaseException:
-            with suppress(OSError):
-                partial.chmod(0o600)  # Windows cannot remove a read-only file.
             partial.unlink(missing_ok=True)
             raise
+        if old:
+            _inherit(partial, old)
+        try:
+            # Another process may have written it meanwhile. On Windows, one may have it open.
+            self._require_free()
+            partial.replace(real)
+        except (CheckpointError, OSError) as error:
+            kept = partial.rename(partial.with_suffix(".safetensors"))
+            raise CheckpointError(
+                f"{self.path} could not be replaced ({error}). The result is whole, and is kept as {kept}. "
+                "Close any program that has the old file open, and rename it"
+            ) from error
 
 
 def _inherit(path: Path, old: os.stat_result) -> None:

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from kitchen_core._sdk import FLOATS, checks
+from kitchen_models._checkpoint.policy import uncompiled
 from kitchen_models._checkpoint.reader import Checkpoint
 from kitchen_models._errors import CheckpointError
 from kitchen_models._formats import QuantizedWeight, pick_rows
-from kitchen_models._load import Entry, assign, check_fit, find_prefix, targets_of
+from kitchen_models._load import Entry, assign, check_fit, find_prefix, is_marker, targets_of
 
 _OP = "from_single_file"
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.")
@@ -65,17 +66,24 @@ def from_single_file(
             model = builder.from_config(config)
         _set_dtypes(model, dtype)
         targets = targets_of(model)
-        prefix = find_prefix(checkpoint, targets)
-        renamed = not all(prefix + key in checkpoint for key in targets)
-        if renamed:
-            prefix = next((p for p in _PREFIXES if any(key.startswith(p) for key in checkpoint)), "")
+        stored = {uncompiled(key): key for key in checkpoint}
+        keys = _under(find_prefix(stored, targets), stored)
+        renamed = False
+        if convert and (found := len(targets.keys() & keys.keys())) < len(targets):
+            convert = partial(convert, config=dict(model.config), **converter_options)
+            others = _under(next((p for p in _PREFIXES if _under(p, stored)), ""), stored)
+            outline = {
+                name: torch.empty(checkpoint.shape(key), device="meta") for name, key in others.items()
+            }
+            # Otherwise it is in diffusers' layout with a tensor missing, and converting would garble it.
+            if found < len(targets) / 2 or _names_after(convert, outline, targets) > found:
+                keys, renamed = others, True
         entries = {
-            key.removeprefix(prefix): checkpoint[key]
-            for key in checkpoint
-            if key.startswith(prefix) and ".comfy_attention." not in key
+            name: checkpoint[key]
+            for name, key in keys.items()
+            if name in targets or not is_marker(name, checkpoint.shape(key))
         }
-    if renamed and convert:
-        convert = partial(convert, config=dict(model.config), **converter_options)
+    if renamed:
         entries = _in_diffusers_layout(convert, entries)
     ignored = model._keys_to_ignore_on_load_unexpected or ()
     shapes = {
@@ -86,6 +94,18 @@ def from_single_file(
     check_fit(path, shapes, targets, strict=True)
     assign(model, shapes, entries.pop, _outside_blocks(model))
     return model.eval()
+
+
+def _under(prefix: str, keys: Mapping[str, str]) -> dict[str, str]:
+    return {name.removeprefix(prefix): key for name, key in keys.items() if name.startswith(prefix)}
+
+
+def _names_after(convert: Callable[..., Any], state: dict[str, Tensor], targets: Mapping[str, Tensor]) -> int:
+    """How many of the model's names the converter would give."""
+    try:
+        return len(targets.keys() & convert(checkpoint=state).keys())
+    except (LookupError, RuntimeError, ValueError):
+        return 0
 
 
 def _set_dtypes(model: Any, dtype: torch.dtype) -> None:

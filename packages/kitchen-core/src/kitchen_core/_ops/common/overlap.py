@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kitchen_core._base.checks import refuse
-from kitchen_core._base.torch_private import is_functional_tensor
+from kitchen_core._base.torch_private import is_functional_tensor, is_wrapper
 
 # A step in bytes, and the least and greatest number of times that it may be taken.
 _Term = tuple[int, int, int]
@@ -52,7 +52,7 @@ def _layouts_meet(a: _Layout, b: _Layout, distance: int) -> bool:
 
 
 def _has_memory(tensor: Tensor) -> bool:
-    if torch.compiler.is_compiling() or type(tensor) not in (Tensor, torch.nn.Parameter):
+    if torch.compiler.is_compiling() or is_wrapper(tensor):
         return False
     return not (tensor.is_meta or is_functional_tensor(tensor)) and tensor.numel() > 0
 
