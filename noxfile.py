@@ -4,9 +4,9 @@ Arguments after `--` go to the program that a session runs.
 """
 
 import os
-import shutil
 import sys
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import nox
@@ -15,7 +15,7 @@ from nox.command import CommandFailed
 sys.path.insert(0, str(Path(__file__).parent))
 sys.path.insert(0, str(Path(__file__).parent / "shared" / "cmake"))
 from targets import GENERIC, RDNA, choose_targets
-from tools import budgets, environment, version
+from tools import budgets, comfyui_archive, environment, release, version, wine
 from tools.environment import KERNEL_PACKAGES, PACKAGES, ROOT
 
 # The sessions share one environment of their own making.
@@ -25,6 +25,10 @@ nox.options.sessions = ["lint", "tests"]
 AMD_TARGETS = [*RDNA, *GENERIC]
 # One of each family: the whole table of cases runs on these.
 SIMULATED = ["gfx1030", "gfx1100", "gfx1201"]
+UNDER_WINE = ["gfx1100", "gfx1201"]
+# Those of ComfyUI's portable build for AMD, and of its instructions for the newest ROCm.
+WINE_PYTHONS = ("3.12", "3.13")
+DIST = ROOT / "dist"
 
 
 def _run(session: nox.Session, *args: str | Path, targets: Sequence[str] = ()) -> None:
@@ -105,25 +109,54 @@ def counts(session: nox.Session) -> None:
     _run(session, "tests/simulator/counts.py", *session.posargs)
 
 
+def _release_targets() -> list[str]:
+    """All 17, unless a trial names fewer."""
+    return choose_targets() if os.environ.get("KITCHEN_ARCHS") else RDNA
+
+
 @nox.session
 def wheels(session: nox.Session) -> None:
-    """Build the release into dist/: each package's sdist, and from that its wheel for the 17 targets."""
-    environment.shared().install_groups("build")
-    dist = ROOT / "dist"
-    shutil.rmtree(dist, ignore_errors=True)
-    for name in PACKAGES:
-        build = ["-m", "build", "--quiet", "--no-isolation", "--outdir", str(dist)]
-        _run(session, *build, ROOT / "packages" / name, targets=RDNA)
-    for wheel in sorted(dist.glob("*.whl")):
-        print(f"{wheel.stat().st_size / 1e6:6.2f} MB  {wheel.name}")
+    """Build the release into dist/, for Linux and Windows. Arguments name fewer Pythons: `-- 3.12`."""
+    if unknown := [name for name in session.posargs if name not in release.PYTHONS]:
+        session.error(f"{', '.join(unknown)}: the Pythons are {', '.join(release.PYTHONS)}")
+    release.build(DIST, _release_targets(), session.posargs or release.PYTHONS)
+    for path in sorted(DIST.iterdir()):
+        print(f"{path.stat().st_size / 1e6:6.2f} MB  {path.name}")
 
 
-@nox.session(requires=["wheels"])
+@nox.session
 def install(session: nox.Session) -> None:
-    """Install the release into empty environments, and use it there."""
-    _install_for_tests(RDNA)
-    os.environ["KITCHEN_TEST_DIST"] = str(ROOT / "dist")
+    """Check the release in dist/: install it into empty environments, and use it there."""
+    if not (DIST / comfyui_archive.NAME).exists():
+        release.build(DIST, _release_targets(), release.PYTHONS)
+    _install_for_tests(_release_targets())
+    os.environ["KITCHEN_TEST_DIST"] = str(DIST)
     _pytest(session, "tests/release")
+
+
+@cache
+def _windows_release(pythons: tuple[str, ...]) -> Path:
+    if given := os.environ.get("KITCHEN_TEST_DIST"):
+        return Path(given)
+    dist = ROOT / ".nox" / "wine-dist"
+    release.build(dist, UNDER_WINE, pythons, [release.WINDOWS])
+    return dist
+
+
+@nox.session(name="wine")
+@nox.parametrize("python_version", [nox.param(name, id=name) for name in WINE_PYTHONS])
+def wine_checks(_session: nox.Session, python_version: str) -> None:
+    """Install the Windows wheels under Wine, run `kitchen selftest` in the simulator, and convert a file."""
+    with wine.installed(python_version, _windows_release(WINE_PYTHONS)) as python:
+        python.run("tests/simulator/run.py", ",".join(UNDER_WINE), "-m", "kitchen_core", "selftest")
+        python.run("-m", "pytest", "-q", "-rs", "--backends=gfx1201", "tests/release/test_any_system.py")
+
+
+@nox.session
+def wine_tests(session: nox.Session) -> None:
+    """Run the tests that need no GPU under Wine, on the Windows wheels."""
+    with wine.installed(WINE_PYTHONS[0], _windows_release(WINE_PYTHONS[:1])) as python:
+        python.run("-m", "pytest", "-q", "-rfEs", "--backends=eager", *session.posargs)
 
 
 @nox.session

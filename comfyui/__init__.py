@@ -1,12 +1,21 @@
-"""Kitchen's custom node. Copy or link this folder to ComfyUI/custom_nodes/kitchen."""
+"""Kitchen's custom node, for ComfyUI/custom_nodes/kitchen."""
 
 import importlib.util
 import sys
+from pathlib import Path
 
+_NODE = Path(__file__).resolve().parent
+# The release's archive brings the packages. Their folder is named for the version, so that an archive
+# unpacked over an older one mixes nothing with it.
+if (_NODE / "VERSION").exists():
+    sys.path.insert(0, str(_NODE / (_NODE / "VERSION").read_text(encoding="utf-8").strip()))
 if importlib.util.find_spec("kitchen_models") is None:
-    raise ImportError(f"Kitchen's wheels are not installed for {sys.executable}: see docs/comfyui.md")
+    raise ImportError(
+        f"{_NODE} holds no kernels, and Kitchen's wheels are not installed for {sys.executable}. "
+        "Unpack the release's kitchen-comfyui.zip into that folder"
+    )
 
-from kitchen_models.comfyui import KitchenAttention, install
+from kitchen_models.comfyui import KitchenAttention, install  # noqa: E402
 
 NODE_CLASS_MAPPINGS = {"KitchenAttention": KitchenAttention}
 NODE_DISPLAY_NAME_MAPPINGS = {"KitchenAttention": "Kitchen Attention"}

@@ -14,10 +14,12 @@ from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
+DISTRIBUTIONS = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
+# Those with code: kitchen-all only names the others.
+PACKAGES = [name for name in DISTRIBUTIONS if (ROOT / "packages" / name / "src").exists()]
 KERNEL_PACKAGES = [name for name in PACKAGES if (ROOT / "packages" / name / "CMakeLists.txt").exists()]
 _STATE = ROOT / ".nox"
-_CPU_TORCH = "torch==2.13.0"
+CPU_TORCH = "torch==2.13.0"
 _CPU_INDEX = "https://download.pytorch.org/whl/cpu"
 
 
@@ -52,8 +54,8 @@ class Environment:
         if not self._torch_version():
             print("No torch is installed, so the CPU build goes into", self.folder, flush=True)
             # First from wherever pip is set up to look, as a mirror or a local folder may have it.
-            if not self._try_pip_install(f"{_CPU_TORCH}+cpu", show_errors=False):
-                self.pip_install(_CPU_TORCH, "--index-url", _CPU_INDEX)
+            if not self._try_pip_install(f"{CPU_TORCH}+cpu", show_errors=False):
+                self.pip_install(CPU_TORCH, "--index-url", _CPU_INDEX)
 
     def install_groups(self, *groups: str) -> None:
         """Dependency groups of pyproject.toml. None of them may replace torch, or bring one in."""

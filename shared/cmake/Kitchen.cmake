@@ -7,7 +7,9 @@
 #
 # Code objects install as <package>/code/<family>/<stem>.tar.xz, and a launcher asks for one by its stem.
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+if(NOT COMMAND kitchen_add_cross_module)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+endif()
 find_package(pybind11 CONFIG REQUIRED)
 
 function(kitchen_add_wheel package)
@@ -17,8 +19,12 @@ function(kitchen_add_wheel package)
   set(includes "${headers}" "${CMAKE_CURRENT_SOURCE_DIR}/csrc")
   set(code "${CMAKE_CURRENT_BINARY_DIR}/code")
 
+  if(COMMAND kitchen_add_cross_module)
+    kitchen_add_cross_module(_launchers ${package} ${wheel_LAUNCHERS})
+  else()
+    pybind11_add_module(_launchers NO_EXTRAS ${wheel_LAUNCHERS})
+  endif()
   # Hidden symbols keep one wheel's inline statics from merging with another's.
-  pybind11_add_module(_launchers NO_EXTRAS ${wheel_LAUNCHERS})
   set_target_properties(_launchers PROPERTIES CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
   target_compile_features(_launchers PRIVATE cxx_std_20)
   target_include_directories(_launchers PRIVATE ${includes})
@@ -27,6 +33,12 @@ function(kitchen_add_wheel package)
     target_compile_options(_launchers PRIVATE -O1 -Wall -Wextra -Wno-missing-field-initializers)
   endif()
   install(TARGETS _launchers DESTINATION ${package})
+
+  # A release's wheels for other systems and Pythons take the code folder of its first.
+  if(KITCHEN_BUILT_CODE)
+    install(DIRECTORY "${KITCHEN_BUILT_CODE}/" DESTINATION ${package}/code)
+    return()
+  endif()
 
   # pip sets it with --config-settings cmake.define.KITCHEN_ARCHS=..., and it beats the environment's.
   if(KITCHEN_ARCHS)

@@ -13,6 +13,7 @@ import os
 import re
 import shutil
 import subprocess
+import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -26,6 +27,7 @@ ELEMENTS = list(dict.fromkeys(name for family in FAMILIES.values() for name in f
 # By the name that a device reports: sm_90a runs on sm_90.
 BUILDABLE = {target.removesuffix("a"): target for target in EXACT}
 _KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+_ISOLATION = ("PYTHONPATH", "PYTHONNOUSERSITE")
 
 
 def _names(variable: str) -> list[str]:
@@ -35,11 +37,15 @@ def _names(variable: str) -> list[str]:
 
 
 def _output_of(program: str, *args: str) -> str:
-    path = shutil.which(program)
+    # AMD's wheels put their programs in this Python's Scripts folder, which a portable one has not on PATH.
+    path = shutil.which(program, path=sysconfig.get_path("scripts")) or shutil.which(program)
     if path is None:
         return ""
+    # They are scripts that import those wheels, which pip hides from a build through these variables.
+    variables = {name: value for name, value in os.environ.items() if name not in _ISOLATION}
     try:
-        return subprocess.run([path, *args], capture_output=True, text=True, timeout=60).stdout
+        done = subprocess.run([path, *args], env=variables, capture_output=True, timeout=60)
+        return done.stdout.decode(errors="replace")
     except (OSError, subprocess.TimeoutExpired):
         return ""
 
@@ -59,14 +65,15 @@ def present_gpus(kfd_nodes: Path = _KFD_NODES) -> list[str]:
         if match and (version := int(match[1])):
             found.append(_gfx_name(version // 10000, version // 100 % 100, version % 100))
     if not found:  # Windows and WSL have no KFD.
-        found = re.findall(r"\bgfx[0-9a-f]+\b", _output_of("amdgpu-arch") or _output_of("hipInfo"))
+        listings = "\n".join(map(_output_of, ("offload-arch", "amdgpu-arch", "hipInfo")))
+        found = re.findall(r"\bgfx[0-9a-f]+\b", listings)
     posed = re.fullmatch(r"(\d+)\.(\d+)\.(\d+)", os.environ.get("HSA_OVERRIDE_GFX_VERSION", ""))
     if found and posed:  # The runtime will then ask for that target's code.
         found.append(_gfx_name(*map(int, posed.groups())))
     if shutil.which("nvcc"):
         listing = _output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
         found += [
-            f"sm_{major}{minor}" for major, minor in re.findall(r"^(\d+)\.(\d)$", listing, re.MULTILINE)
+            f"sm_{major}{minor}" for major, minor in re.findall(r"^(\d+)\.(\d)\r?$", listing, re.MULTILINE)
         ]
     return found
 
@@ -79,7 +86,8 @@ def choose_targets() -> list[str]:
     # PyTorch's variable, like the machine itself, may well list GPUs that are not ours.
     chosen = chosen or [name for name in _names("PYTORCH_ROCM_ARCH") if name in ISA]
     chosen = chosen or [BUILDABLE[name] for name in present_gpus() if name in BUILDABLE]
-    return list(dict.fromkeys(chosen or GENERIC))
+    # Not the generic targets, though they are fewer: many runtimes refuse their code.
+    return list(dict.fromkeys(chosen or RDNA))
 
 
 def write_index(path: Path, images: Mapping[str, list[str]]) -> None:

@@ -48,6 +48,9 @@ class FakeMachine(platform.Platform):
     def capturing(self, device):
         return self.in_capture
 
+    def alone(self, device):
+        return None
+
 
 class FakeWheel:
     """Stands in for kitchen-quant. Its kernels are the references, and log their calls."""

@@ -74,6 +74,24 @@ def test_wrong_code_is_caught(kernel_backend, damage, change, symptom, capsys):
     assert symptom in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("generic", [False, True])
+def test_a_refused_code_object_is_explained(simulated, monkeypatch, generic):
+    device = platform.current.devices()[0]
+    sound, kernel = discovery.kernels["quantize_int8_rowwise"]
+    built = sound.index["built"][sound.code_target(device)]
+    name = sound.index["families"][built["isa"]]["generic"] if generic else device.target
+    plugin = dataclasses.replace(sound)
+    vars(plugin).update(index=sound.index | {"built": {name: built}}, read_image=lambda *_: bytes(4096))
+    monkeypatch.setattr(discovery, "kernels", {kernel.op: (plugin, kernel)})
+    cause = (
+        rf"only generic code for {device.target} \({name}\), which HIP 6.3.*ARCHS={name},{device.target}"
+        if generic
+        else "Update the driver, or reinstall: .*--force-reinstall"
+    )
+    with pytest.raises(RuntimeError, match=f"loading code object .* failed.*{cause}"):
+        ck.quantize_int8_rowwise(torch.randn(2, 64))
+
+
 def test_right_code_passes(kernel_backend, damage, recwarn):
     damage(lambda code: code)
     x = torch.randn(2, 64)

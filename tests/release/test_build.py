@@ -6,10 +6,12 @@ import lzma
 import random
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 
+from families import RDNA
 from kitchen_core._machine import code_archive
 
 ROOT = Path(__file__).parents[2]
@@ -22,9 +24,17 @@ def targets(monkeypatch):
     for name in ["KITCHEN_ARCHS", "PYTORCH_ROCM_ARCH", "HSA_OVERRIDE_GFX_VERSION"]:
         monkeypatch.delenv(name, raising=False)
     monkeypatch.syspath_prepend(SCRIPTS)
-    module = importlib.import_module("targets")
-    monkeypatch.setattr(module, "_output_of", lambda *_: "")
-    return module
+    return importlib.import_module("targets")
+
+
+@pytest.fixture
+def scripts(tmp_path, monkeypatch):
+    """This Python's folder of programs, empty, on a machine that has no others."""
+    folder = tmp_path / "Scripts"
+    folder.mkdir()
+    monkeypatch.setenv("PATH", str(tmp_path / "nothing"))
+    monkeypatch.setattr(sysconfig, "get_path", {"scripts": str(folder)}.get)
+    return folder
 
 
 @pytest.mark.parametrize(
@@ -34,8 +44,9 @@ def targets(monkeypatch):
         ({"KITCHEN_ARCHS": "gfx1030:xnack-", "PYTORCH_ROCM_ARCH": "gfx1100"}, [], ["gfx1030"]),
         ({"PYTORCH_ROCM_ARCH": "gfx90a;gfx1100"}, ["gfx1201"], ["gfx1100"]),
         ({"KITCHEN_ARCHS": "", "PYTORCH_ROCM_ARCH": "gfx942"}, ["gfx90c", "gfx1201"], ["gfx1201"]),
-        ({}, ["gfx90c"], GENERIC),
-        ({}, [], GENERIC),
+        ({"KITCHEN_ARCHS": ",".join(GENERIC)}, [], GENERIC),
+        ({}, ["gfx90c"], RDNA),
+        ({}, [], RDNA),
     ],
 )
 def test_choice_of_targets(targets, monkeypatch, variables, present, expected):
@@ -51,13 +62,28 @@ def test_a_misspelt_target_is_refused(targets, monkeypatch):
         targets.choose_targets()
 
 
-def test_gpus_are_found_without_torch(targets, tmp_path, monkeypatch):
+def test_gpus_are_found_without_torch(targets, scripts, tmp_path, monkeypatch):
     for node, version in enumerate([0, 110003, 90012]):
         (tmp_path / str(node)).mkdir()
         (tmp_path / str(node) / "properties").write_text(f"simd_count 4\ngfx_target_version {version}\n")
     assert targets.present_gpus(tmp_path) == ["gfx1103", "gfx90c"]
     monkeypatch.setenv("HSA_OVERRIDE_GFX_VERSION", "11.0.0")
     assert targets.present_gpus(tmp_path) == ["gfx1103", "gfx90c", "gfx1100"]
+
+
+@pytest.mark.parametrize(
+    ("program", "listing"),
+    [("offload-arch", "gfx1036 gfx1201"), ("hipInfo", "gcnArchName: gfx1036:xnack- gcnArchName: gfx1201")],
+)
+def test_amds_programs_are_found_among_this_pythons(targets, scripts, monkeypatch, program, listing):
+    """Like AMD's, they fail where pip's isolation of a build hides the installed packages."""
+    monkeypatch.setenv("PYTHONPATH", "isolation")
+    if sys.platform == "win32":
+        (scripts / f"{program}.bat").write_text(f"@if not defined PYTHONPATH echo {listing}\n")
+    else:
+        (scripts / program).write_text(f'#!/bin/sh\n[ -z "$PYTHONPATH" ] && echo {listing}\n')
+        (scripts / program).chmod(0o755)
+    assert targets.present_gpus(scripts / "no KFD") == ["gfx1036", "gfx1201"]
 
 
 def test_the_generic_targets_cover_all_17(targets, tmp_path):

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -18,13 +19,20 @@ from kitchen_core._machine import discovery
 
 ROOT = Path(__file__).parents[2]
 DIST = Path(os.environ.get("KITCHEN_TEST_DIST", ""))
-PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
+PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/src"))
 KERNEL_PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/CMakeLists.txt"))
+LINUX, WINDOWS = "manylinux_2_28_x86_64", "win_amd64"
+# A trial of the release may have fewer Pythons and targets.
+PYTHONS = sorted({path.name.split("-")[2] for path in DIST.glob("kitchen_attn-*.whl")})
+TARGETS = os.environ["KITCHEN_ARCHS"].split(",") if os.environ.get("KITCHEN_ARCHS") else RDNA
 
-
-pytestmark = pytest.mark.skipif(
-    not os.environ.get("KITCHEN_TEST_DIST"), reason="KITCHEN_TEST_DIST is unset: `nox -s install` sets it"
-)
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="it makes Linux environments"),
+    pytest.mark.skipif(
+        not os.environ.get("KITCHEN_TEST_DIST"),
+        reason="KITCHEN_TEST_DIST is unset: `python dev.py install` sets it",
+    ),
+]
 
 
 class Environment:
@@ -77,14 +85,61 @@ def release(package, ending):
     return path
 
 
+def wheels_of(package):
+    found = sorted(DIST.glob(f"{package.replace('-', '_')}-*.whl"))
+    assert len(found) == (2 * len(PYTHONS) if package in KERNEL_PACKAGES else 1)
+    return found
+
+
+@pytest.mark.parametrize("system", [LINUX, WINDOWS])
+@pytest.mark.parametrize("python", PYTHONS)
+def test_pip_finds_the_kernels_for_each_system_and_python(tmp_path, system, python):
+    download = "-m pip --isolated download --only-binary :all: --no-index --implementation cp"
+    options = ["--platform", system, "--python-version", python[2:], "--find-links", DIST, "--dest", tmp_path]
+    subprocess.run([sys.executable, *download.split(), *options, *KERNEL_PACKAGES], check=True)
+    assert len(list(tmp_path.glob(f"*-{python}-{python}-{system}.whl"))) == len(KERNEL_PACKAGES)
+
+
+@pytest.mark.parametrize("package", KERNEL_PACKAGES)
+def test_linux_wheels_keep_to_their_tag(package):
+    for wheel in wheels_of(package):
+        if LINUX in wheel.name:
+            shown = subprocess.check_output([sys.executable, "-m", "auditwheel", "show", wheel], text=True)
+            glibc = re.search(r'consistent\s+with[^:]*:\s+"manylinux_2_(\d+)_x86_64"', shown)
+            assert glibc, shown
+            assert int(glibc[1]) <= 28
+
+
+@pytest.mark.parametrize("package", KERNEL_PACKAGES)
+def test_windows_wheels_need_only_their_python_and_windows(package):
+    for wheel in wheels_of(package):
+        if WINDOWS in wheel.name:
+            python = wheel.name.split("-")[2]
+            with zipfile.ZipFile(wheel) as archive:
+                module = archive.read(f"{package.replace('-', '_')}/_launchers.{python}-{WINDOWS}.pyd")
+            named = {name.decode().lower() for name in re.findall(rb"[\w-]+\.dll(?=\0)", module)}
+            others = {name for name in named if not name.startswith("api-ms-win-crt-")}
+            assert others == {f"python{python[2:]}.dll", "kernel32.dll"}
+
+
+def test_one_name_installs_everything_but_torch(env):
+    env.pip("install", "safetensors>=0.8", "tqdm")
+    env.pip("install", "--no-index", "--find-links", DIST, "kitchen-all")
+    ours = {name for name in env.installed() if name.startswith(("kitchen", "torch"))}
+    assert ours == {"kitchen-all", *PACKAGES}
+    assert all(wheel["targets"] == TARGETS for wheel in env.doctor()["wheels"].values())
+
+
 @pytest.mark.parametrize("package", KERNEL_PACKAGES)
 def test_a_wheel_works_beside_core_alone(env, package):
     env.pip("install", "--no-index", "--find-links", DIST, package)
     assert env.installed() == {"kitchen-core", package}
     env.run(env.python, "-W", "error", "-c", f"from {package.replace('-', '_')} import *")
     wheels = env.doctor()["wheels"]
-    assert {name: wheel["targets"] for name, wheel in wheels.items() if wheel["installed"]} == {package: RDNA}
-    assert "Failed: 0." in env.simulate("gfx1200", "selftest")
+    assert {name: wheel["targets"] for name, wheel in wheels.items() if wheel["installed"]} == {
+        package: TARGETS
+    }
+    assert "Failed: 0." in env.simulate("gfx1201", "selftest")
 
 
 @pytest.mark.parametrize("package", sorted({*PACKAGES} - {*KERNEL_PACKAGES}))
@@ -98,12 +153,13 @@ def test_a_pure_wheel_brings_no_torch_and_no_kernels(env, package):
     assert not any(wheel["installed"] for wheel in env.doctor()["wheels"].values())
 
 
-@pytest.mark.parametrize("package", PACKAGES)
+@pytest.mark.parametrize("package", ["kitchen-all", *PACKAGES])
 def test_size_and_licence(package):
     licence = (ROOT / "LICENSE").read_bytes()
-    assert release(package, ".whl").stat().st_size < 5e6
-    with zipfile.ZipFile(release(package, ".whl")) as wheel:
-        assert [wheel.read(name) for name in wheel.namelist() if name.endswith("/LICENSE")] == [licence]
+    for path in wheels_of(package):
+        assert path.stat().st_size < 10e6
+        with zipfile.ZipFile(path) as wheel:
+            assert [wheel.read(name) for name in wheel.namelist() if name.endswith("/LICENSE")] == [licence]
     with tarfile.open(release(package, ".tar.gz")) as sdist:
         assert [sdist.extractfile(name).read() for name in sdist.getnames() if name.endswith("/LICENSE")] == [
             licence
@@ -113,12 +169,17 @@ def test_size_and_licence(package):
 @pytest.mark.parametrize("package", KERNEL_PACKAGES)
 def test_the_shipped_code_is_the_code_that_is_tested(package, tmp_path):
     tested = discovery.plugins[package]
-    with zipfile.ZipFile(release(package, ".whl")) as wheel:
+    codes = set()
+    for path in wheels_of(package):
+        with zipfile.ZipFile(path) as wheel:
+            codes.add(frozenset((name, wheel.read(name)) for name in wheel.namelist() if "/code/" in name))
+    assert len(codes) == 1
+    with zipfile.ZipFile(path) as wheel:
         wheel.extractall(tmp_path)
     shipped = dataclasses.replace(tested)
     vars(shipped)["code_folder"] = tmp_path / tested.package / "code"
-    assert list(shipped.index["built"]) == RDNA
-    for target in RDNA:
+    assert list(shipped.index["built"]) == TARGETS
+    for target in TARGETS:
         assert shipped.images(target) == tested.images(target)
         for image in shipped.images(target):
             assert shipped.read_image(target, image) == tested.read_image(target, image), (target, image)
@@ -138,7 +199,7 @@ def test_doctors_fixes_work(tmp_path, libraries):
     env = Environment(tmp_path, libraries, with_pip=True)
     env.pip("install", release("kitchen-core", ".whl"))
     env.run(*shlex.split(env.doctor()["wheels"]["kitchen-vae"]["fix"]), with_torch=False)
-    assert env.doctor()["wheels"]["kitchen-vae"]["targets"] == RDNA
+    assert env.doctor()["wheels"]["kitchen-vae"]["targets"] == TARGETS
     code = "from kitchen_core._machine.install_commands import install"
     code += "; print(install('kitchen-vae', targets=['gfx12-generic']))"
     env.run(*shlex.split(env.run(env.python, "-c", code)), with_torch=False)

@@ -1,9 +1,11 @@
 """A machine with simulated RDNA devices, on which CPU tensors count as GPU tensors."""
 
 import ctypes
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -92,7 +94,18 @@ class Machine(platform.Platform):
     def torch_device(self, device: Device) -> torch.device:
         return torch.device("cpu")
 
+    def alone(self, device: Device) -> platform.Alone:
+        return platform.Alone(partial(self._start, device.target, device.multiprocessors, self._settings), {})
+
+    @classmethod
+    def _start(cls, target: str, multiprocessors: int, settings: dict[str, Any]) -> "Machine":
+        machine = cls([target], multiprocessors, **settings)
+        machine._switch_on()
+        return machine
+
     def runtime_library(self, device: Device) -> str:
+        if sys.platform == "win32":  # The bridge stands where AMD's torch has its runtime.
+            return super().runtime_library(device)
         return native.library()._name
 
     def driver(self, device: Device) -> str:

@@ -2,14 +2,14 @@
 
 import ctypes
 import importlib.util
+import os
+import sys
 from collections.abc import Sequence
 from ctypes import c_char_p, c_int, c_uint, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
 
 import torch
-
-from simulator import build
 
 
 class SimulatorError(RuntimeError):
@@ -23,15 +23,27 @@ def _llvm() -> Path:
     return Path(spec.origin).with_name("librocmllvm.so")
 
 
+def _files() -> tuple[Path, bytes]:
+    """The simulator, and the LLVM that it loads. Under Wine, tools/wine.py has bridged the Linux build."""
+    if sys.platform == "win32":
+        if "KITCHEN_TEST_LLVM" not in os.environ:
+            raise SimulatorError("the simulator needs Linux, or Wine by way of `python dev.py wine`")
+        return Path(torch.__file__).parent / "lib/amdhip64_7.dll", os.environ["KITCHEN_TEST_LLVM"].encode()
+    from simulator import build
+
+    llvm = _llvm()
+    return build.library(), bytes(llvm)
+
+
 @cache
 def library() -> ctypes.CDLL:
-    llvm = _llvm()
-    loaded = ctypes.CDLL(str(build.library()))
+    simulator, llvm = _files()
+    loaded = ctypes.CDLL(str(simulator))
     loaded.hipGetErrorString.restype = loaded.simTakeLaunches.restype = c_char_p
     loaded.hipModuleLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
     loaded.simConfigure.argtypes = [c_int, c_void_p, c_uint64, c_int]
     loaded.simDeclareTensor.argtypes = [c_char_p, c_uint64, c_uint64, c_uint64, c_int, c_void_p]
-    if status := loaded.simLoadLlvm(bytes(llvm)):
+    if status := loaded.simLoadLlvm(llvm):
         raise SimulatorError(loaded.hipGetErrorString(status).decode())
     return loaded
 

@@ -234,7 +234,12 @@ def _agree(
     options: Mapping[str, Any],
 ) -> list[_Share]:
     """Every rank's share. If one rank's arguments are bad then all raise, so that none is left waiting."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not dist.is_available():
+        raise RuntimeError(
+            f"{op} needs torch.distributed, which torch {torch.__version__} was built without, as many of "
+            "AMD's builds for Windows are. On one GPU, call kitchen_core.int8_attention or sol_attn"
+        )
+    if not dist.is_initialized():
         raise RuntimeError(f"{op}: call torch.distributed.init_process_group() first, under torchrun")
     if dist.get_rank(group) < 0:
         checks.refuse(op, "group", "one without this process", "one that holds it")

@@ -6,6 +6,7 @@ exit status.
 """
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -15,6 +16,9 @@ from kitchen_core._machine import discovery
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # Redirected on Windows, the output has a code page that lacks most letters of a path or a layer's name.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="kitchen", description="Fast kernels for diffusion models.")
     parser.add_argument("--version", action="version", version=discovery.VERSION)
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

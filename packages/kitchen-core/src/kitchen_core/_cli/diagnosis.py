@@ -1,7 +1,7 @@
 """What `kitchen doctor` finds out, as plain data."""
 
 import os
-import sys
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from platform import platform as system_name
@@ -13,7 +13,8 @@ import torch
 from kitchen_core._base import variables
 from kitchen_core._engine import dispatch
 from kitchen_core._engine.declaration import Declaration, declared
-from kitchen_core._machine import discovery, platform
+from kitchen_core._machine import discovery, platform, shell
+from kitchen_core._machine.device_option import largest_first
 from kitchen_core._machine.platform import Device
 from kitchen_core._machine.plugin import UnavailableError
 
@@ -50,15 +51,13 @@ def diagnose() -> dict[str, Any]:
     else:
         if not devices:
             notes.append(_why_no_gpu())
+        notes += _smaller_gpu_first(devices)
     if "HSA_OVERRIDE_GFX_VERSION" in os.environ:
         reason = (
             "HSA_OVERRIDE_GFX_VERSION makes every AMD GPU pose as another target. Kitchen has native code "
             "for all of RDNA2 to RDNA4 and does not need it, though torch itself may"
         )
-        unset = (
-            "set HSA_OVERRIDE_GFX_VERSION=" if sys.platform == "win32" else "unset HSA_OVERRIDE_GFX_VERSION"
-        )
-        notes.append(_problem(reason, unset))
+        notes.append(_problem(reason, shell.unset_variable("HSA_OVERRIDE_GFX_VERSION")))
     wheels = sorted({op.wheel for op in declared.values()} | {*discovery.plugins, *discovery.skipped})
     return system() | {
         "wheels": {wheel: _wheel(wheel) for wheel in wheels},
@@ -71,6 +70,18 @@ def _problem(reason: str | None = None, fix: str | None = None) -> dict[str, str
     return {"reason": reason, "fix": fix}
 
 
+def _smaller_gpu_first(devices: Sequence[Device]) -> Iterator[dict[str, str | None]]:
+    largest = next(iter(largest_first(devices)), None)
+    if largest and largest.index and largest.backend == "hip":
+        first = devices[0]
+        reason = (
+            f"programs use GPU 0 by default, and {first.name} ({first.target}) is smaller than GPU "
+            f"{largest.index}, {largest.name}. If it is an integrated GPU, torch itself may crash on it: "
+            "hide it, in the terminal that starts your program"
+        )
+        yield _problem(reason, shell.set_variable(*platform.hiding_all_but(largest)))
+
+
 def _why_no_gpu() -> dict[str, str | None]:
     ending = ", so every op runs on its reference"
     if not (torch.version.hip or torch.version.cuda):
@@ -79,7 +90,8 @@ def _why_no_gpu() -> dict[str, str | None]:
         return _problem(f"this is a CUDA build of torch, which cannot use an AMD GPU{ending}", _GET_TORCH)
     for name in _VARIABLES:
         if name.endswith("_VISIBLE_DEVICES") and name in os.environ:
-            return _problem(f"torch sees no GPU with {name}={os.environ[name]!r}{ending}", f"unset {name}")
+            reason = f"torch sees no GPU with {name}={os.environ[name]!r}{ending}"
+            return _problem(reason, shell.unset_variable(name))
     if torch.version.hip and _KFD.exists() and not os.access(_KFD, os.R_OK | os.W_OK):
         fix = 'sudo usermod -aG render,video "$USER"  # then log in again'
         return _problem(f"this user may not open {_KFD}{ending}", fix)

@@ -59,8 +59,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
 
 def _problem(reason: str, fix: str | None) -> Iterator[str]:
     yield _wrapped(reason, "  ")
-    if fix:
-        yield f"    fix: {fix}"  # One line, to be copied.
+    for line in (fix or "").splitlines():
+        yield f"    fix: {line}"  # Not wrapped, so that it can be copied.
 
 
 def _wrapped(text: str, indent: str) -> str:

@@ -4,29 +4,31 @@ import argparse
 import time
 from collections import Counter, defaultdict
 
-from kitchen_core._cli import diagnosis, doctor
+from kitchen_core._cli import apart, diagnosis, doctor
 from kitchen_core._engine import verification
 from kitchen_core._engine.declaration import declared
 from kitchen_core._machine import discovery, platform
-from kitchen_core._machine.device_option import Subparsers
+from kitchen_core._machine.device_option import Subparsers, add_device, chosen_device, largest_first
 from kitchen_core._machine.platform import Device
 from kitchen_core._machine.plugin import Gpu, UnavailableError
 
 
 def register(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser("selftest", help="check every kernel against its reference on each GPU")
+    add_device(parser, default="each, the largest first")
     parser.set_defaults(run=run)
 
 
-def run(_arguments: argparse.Namespace) -> int:
-    print(doctor.heading(diagnosis.system()))
+def run(arguments: argparse.Namespace) -> int:
+    print(doctor.heading(diagnosis.system()), flush=True)
+    chosen = chosen_device(arguments.device)
     devices = platform.current.devices()
-    if not devices:
+    if chosen is None:
         print("\ntorch sees no GPU, so no kernel was checked. `kitchen doctor` says why.")
         return 0
     outcomes: Counter[bool] = Counter()
-    for device in devices:
-        outcomes += _check_device(device)
+    for device in largest_first(devices) if arguments.device is None else [chosen]:
+        outcomes += check(device, in_own_process=len(devices) > 1)
     if not outcomes:
         print("\nNo kernel could be checked. `kitchen doctor` says why.")
         return 1
@@ -34,8 +36,20 @@ def run(_arguments: argparse.Namespace) -> int:
     return int(outcomes[False] > 0)
 
 
-def _check_device(device: Device) -> Counter[bool]:
+def check(device: Device, *, in_own_process: bool) -> Counter[bool]:
+    """Print the checks of one GPU, and count them by whether they passed."""
     print(f"\nGPU {device.index}: {device.name}, {device.target}, {device.multiprocessors} multiprocessors")
+    if not in_own_process:
+        return _check_wheels(device)
+    try:
+        return apart.call(_check_wheels, device)
+    except apart.CrashError as ending:
+        print(f"  FAILED: the process crashed on this GPU ({ending}). If it is not the one that you")
+        print("  generate on, leave it out with --device; `kitchen doctor` says how to hide it from torch.")
+        return Counter([False])
+
+
+def _check_wheels(device: Device) -> Counter[bool]:
     outcomes: Counter[bool] = Counter()
     for wheel, reason in discovery.skipped.items():
         print(f"  {wheel}: FAILED to load: {reason}")

@@ -5,8 +5,6 @@ Kitchen's names are on no package index, so a bare `pip install NAME` would find
 
 import importlib.util
 import json
-import shlex
-import subprocess
 import sys
 from collections.abc import Sequence
 from functools import cache
@@ -15,8 +13,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from kitchen_core._machine import shell
+
 # Stands for a folder that the installer did not record.
 _RELEASE_FOLDER = "FOLDER_OF_KITCHEN_WHEELS"
+_NODE_INSTALLER = "kitchen-comfyui"
 
 
 @cache
@@ -32,6 +33,9 @@ def install(*wheels: str, replace: bool = False, targets: Sequence[str] = ()) ->
 
 @cache
 def _command(wheels: tuple[str, ...], replace: bool, targets: tuple[str, ...]) -> str:
+    # ComfyUI's node brings its own copy of every wheel, which pip knows nothing of.
+    if (metadata.distribution("kitchen-core").read_text("INSTALLER") or "").strip() == _NODE_INSTALLER:
+        return "unpack kitchen-comfyui.zip again, in place of the folder ComfyUI/custom_nodes/kitchen"
     has_pip = importlib.util.find_spec("pip")
     words = (
         [sys.executable, "-m", "pip", "install"]
@@ -44,7 +48,7 @@ def _command(wheels: tuple[str, ...], replace: bool, targets: tuple[str, ...]) -
         # Unlike an environment variable, this is written alike in every shell.
         words += ["--config-settings", f"cmake.define.KITCHEN_ARCHS={','.join(targets)}"]
     words += _sources(wheels, from_source=bool(targets))
-    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+    return shell.command(words)
 
 
 def _sources(wheels: Sequence[str], from_source: bool) -> list[str]:

@@ -4,10 +4,11 @@ This is the one seam for the RDNA simulator, which installs a subclass that clai
 """
 
 import ctypes
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -26,6 +27,14 @@ class Device:
     multiprocessors: int  # WGPs on RDNA, SMs on NVIDIA
     memory_bytes: int
     wave_size: int = 32
+
+
+class Alone(NamedTuple):
+    """How a new process comes to see one GPU and no other."""
+
+    # It is pickled, and called there.
+    make: "Callable[[], Platform]"
+    variables: dict[str, str]
 
 
 class Platform:
@@ -65,8 +74,20 @@ class Platform:
         """Call `launcher(stream, *args)`. It takes the address of each tensor in `args` itself."""
         return launcher(raw_stream(device.index), *args)
 
+    def alone(self, device: Device) -> Alone | None:
+        """None on a machine that no other process can have."""
+        return Alone(Platform, dict([hiding_all_but(device)]))
+
     def _device(self, index: int) -> Device:
         return self._described.get(index) or self._described.setdefault(index, _describe(index))
+
+
+def hiding_all_but(device: Device) -> tuple[str, str]:
+    """The environment variable that leaves a new process this GPU alone, and its value."""
+    name = f"{device.backend.upper()}_VISIBLE_DEVICES"
+    # HIP reads CUDA's variable where its own is empty. A list that is in force numbers the GPUs anew.
+    listed = os.environ.get(name) or os.environ.get("CUDA_VISIBLE_DEVICES")
+    return name, listed.split(",")[device.index].strip() if listed else str(device.index)
 
 
 def _describe(index: int) -> Device:

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import json
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ from kitchen_core._machine.platform import Device
 
 # The one device with loops of its own, beside the portable ones.
 HOPPER = "sm_90"
+# As kitchen/host/queue.h words it. Status 2 is a full memory, which says nothing of the code.
+_REFUSED = re.compile(r"loading code object .* \((?!2\))\d+\)$")
 
 
 class UnavailableError(Exception):
@@ -188,7 +191,26 @@ class Gpu:
         )
         if trace := launch_trace.current.trace:
             trace.launches.append((bound, self.device, args))
-        return platform.current.launch(bound, self.device, args)
+        try:
+            return platform.current.launch(bound, self.device, args)
+        except RuntimeError as error:
+            if _REFUSED.match(str(error)):
+                raise RuntimeError(f"{error}. {self._why_refused()}") from None
+            raise
+
+    def _why_refused(self) -> str:
+        wheel, built, target = self.plugin.wheel, self.plugin.index["built"], self.device.target
+        exact = self.plugin.index["buildable"].get(target, self.code_target)
+        if self.code_target != exact:
+            return (
+                f"{wheel} has only generic code for {target} ({self.code_target}), which HIP 6.3 and older "
+                "refuse, as do Windows drivers from before May 2026. Install the release wheels, or build "
+                f"for the card: {install_commands.install(wheel, targets=[*built, exact])}"
+            )
+        return (
+            f"The driver refuses the code for {target}, so it is older than the card needs or {wheel} is "
+            f"damaged. Update the driver, or reinstall: {self.plugin.reinstall_command()}"
+        )
 
 
 # Those that have Hopper's own loops, and whether they are held to the portable ones.

@@ -16,7 +16,6 @@ from kitchen_core._cli.benchmark.card import Card
 from kitchen_core._cli.benchmark.measure import measure
 from kitchen_core._cli.benchmark.report import Report
 from kitchen_core._cli.benchmark.result import KITCHEN, PEER, PORTABLE
-from kitchen_core._machine import platform
 from kitchen_core._machine.platform import Device
 from kitchen_core._machine.plugin import portable_loops
 
@@ -25,14 +24,14 @@ ROUNDS = 9
 
 def run(
     cases: Sequence[Case],
-    device: Device | None = None,
+    device: Device,
     *,
     rounds: int = ROUNDS,
     without: Collection[str] = (),
     portable: bool = False,
 ) -> Report:
     """Time the cases, printing each as it ends. `portable` adds Kitchen without Hopper's own loops."""
-    card = Card(device or platform.current.devices()[0])
+    card = Card(device)
     with card.current():
         return run_on(card, cases, rounds, without, portable)
 
