@@ -42,11 +42,11 @@ def _make(product: Path, command: list[str]) -> None:
 
 def library() -> Path:
     compiler = [*shlex.split(os.environ.get("CXX", "c++")), *_FLAGS]
-    headers = [path.read_bytes() for path in sorted(SOURCES.glob("*.h"))]
+    headers = [path.read_bytes() for path in sorted(SOURCES.rglob("*.h"))]
     common = [shlex.join(compiler).encode(), _processor(), *headers]
     objects = {
         source: CACHE / f"{source.stem}-{_digest(source.read_bytes(), *common)}.o"
-        for source in sorted(SOURCES.glob("*.cpp"))
+        for source in sorted(SOURCES.rglob("*.cpp"))
     }
     product = CACHE / f"libsimulator-{_digest(*(path.name.encode() for path in objects.values()))}.so"
     if product.exists():

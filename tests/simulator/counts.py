@@ -26,7 +26,6 @@ def main() -> int:
     parser.add_argument("--targets", help="comma-separated, in place of each workload's own")
     parser.add_argument("--mnemonics", action="store_true", help="count the loop's instructions by name")
     parser.add_argument("--listing", action="store_true", help="print the loop's instructions")
-    parser.add_argument("--model", action="store_true", help="print tables of the modelled share of peak")
     options = parser.parse_args()
 
     os.environ["KITCHEN_FIRST_USE_CHECK"] = "0"
@@ -34,33 +33,26 @@ def main() -> int:
     import torch
 
     from simulator import count, workloads
-    from simulator.timing import tables
 
     table = dict(workloads.table())
     names = [name for name in table if any(fnmatch.fnmatch(name, f"{start}*") for start in options.patterns)]
     if not names:
         parser.error(f"no workload matches; there are {', '.join(table)}")
-    breaches, budgeted = [], {}
+    breaches = []
     for name in names:
         workload = table[name]
         for target in options.targets.split(",") if options.targets else workload.targets:
             budget = workload.budgets.get(target)
-            if options.model and not (budget and target in workloads.WITH_MATRIX_UNIT):
-                continue
             torch.manual_seed(0)
             reports = count(target, workload.call, workload.multiprocessors)
-            if not options.model:
-                _print(name, reports, options)
+            _print(name, reports, options)
             if not budget and target in workload.targets:
                 breaches.append(f"{name} on {target}: it has no budget")
             if budget:
-                busiest = budgeted[name, target] = max(
+                busiest = max(
                     reports, key=lambda report: (report.launch.counts.matrix, report.launch.counts.vector)
                 )
                 breaches += [f"{name} on {target}: {breach}" for breach in budget.breaches(busiest)]
-    if options.model:
-        with_matrix_loop = {key: r for key, r in budgeted.items() if r.loop and r.loop.counts.matrix}
-        print(tables.markdown(with_matrix_loop))
     for breach in breaches:
         print(f"budget: {breach}", file=sys.stderr)
     return bool(breaches)

@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Sequence
-from ctypes import c_char_p, c_int, c_uint, c_uint64, c_void_p
+from ctypes import c_char_p, c_double, c_int, c_uint, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
 
@@ -43,6 +43,8 @@ def library() -> ctypes.CDLL:
     loaded.hipModuleLaunchKernel.argtypes = [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p]
     loaded.simConfigure.argtypes = [c_int, c_void_p, c_uint64, c_int]
     loaded.simDeclareTensor.argtypes = [c_char_p, c_uint64, c_uint64, c_uint64, c_int, c_void_p]
+    loaded.simTakeTrace.restype = c_uint64
+    loaded.simReplay.restype = c_double
     if status := loaded.simLoadLlvm(llvm):
         raise SimulatorError(loaded.hipGetErrorString(status).decode())
     return loaded

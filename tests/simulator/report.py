@@ -1,7 +1,8 @@
 """What each kernel of a call costs: instructions, bytes, registers and occupancy."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,15 +18,23 @@ _WAVES_PER_SIMD = 16
 _LDS_PER_WGP = 128 * 1024
 
 
-def occupancy(launch: Launch) -> float:
-    """Waves on each SIMD, when a WGP holds as many whole workgroups as registers and LDS allow."""
+def _waves(launch: Launch) -> int:
+    return math.ceil(math.prod(launch.block) / 32)
+
+
+def resident_workgroups(launch: Launch) -> int:
+    """As many as one WGP's registers and LDS allow."""
     registers, granule = (1536, 24) if launch.target in _LARGE_REGISTER_FILE else (1024, 16)
     by_registers = min(_WAVES_PER_SIMD, registers // granule // math.ceil(max(launch.vgprs, 1) / granule))
-    waves = math.ceil(math.prod(launch.block) / 32)
-    workgroups = _SIMDS_PER_WGP * by_registers // waves
+    workgroups = _SIMDS_PER_WGP * by_registers // _waves(launch)
     if launch.lds_bytes:
         workgroups = min(workgroups, _LDS_PER_WGP // 1024 // math.ceil(launch.lds_bytes / 1024))
-    return workgroups * waves / _SIMDS_PER_WGP
+    return workgroups
+
+
+def occupancy(launch: Launch) -> float:
+    """Waves on each SIMD."""
+    return resident_workgroups(launch) * _waves(launch) / _SIMDS_PER_WGP
 
 
 def _row(label: str, counts: Counts) -> str:
@@ -98,18 +107,21 @@ class Report:
         return Loop(self.launch.profile[0].tally.executed, self.launch.profile)
 
 
+@contextmanager
+def forced_kernels() -> Iterator[None]:
+    """Every op inside must run its kernel."""
+    with kitchen_core.use_backend("hip"), recording() as calls:
+        yield
+    for made in calls:
+        if made.choice.backend != "hip":
+            raise RuntimeError(f"{made.op.name} did not run its kernel: {made.choice.reason}")
+
+
 def count(target: str, call: Callable[[], Any], multiprocessors: int | None = None) -> list[Report]:
     """Run `call` with the kernels forced, and report on each launch.
 
     With few `multiprocessors`, a small problem gets the tile that a large one would get on a real card.
     """
-    with (
-        simulate(target, multiprocessors=multiprocessors, profile=True) as machine,
-        kitchen_core.use_backend("hip"),
-        recording() as calls,
-    ):
+    with simulate(target, multiprocessors=multiprocessors, profile=True) as machine, forced_kernels():
         call()
-    for made in calls:
-        if made.choice.backend != "hip":
-            raise RuntimeError(f"{made.op.name} did not run its kernel: {made.choice.reason}")
     return [Report.of(launch) for launch in machine.launches]

@@ -62,7 +62,8 @@ class Grid {
     }
   }
 
-  void run_workgroup(const u32 (&id)[3]) {
+  void run_workgroup(const u32 (&id)[3], Executor* executor = nullptr) {
+    lds_->checks_races = !executor;
     lds_->begin_workgroup(packet_.lds_bytes, wave_count_);
     memory_.begin_workgroup(wave_count_);
     for (int w = 0; w < wave_count_; ++w) start(waves_[w], w, id);
@@ -74,7 +75,7 @@ class Grid {
         // The order alternates, so that a kernel cannot pass by counting on one.
         Wave& wave = waves_[(phase + id[0]) % 2 ? wave_count_ - 1 - turn : turn];
         if (wave.state == Wave::State::ended) continue;
-        run_to_barrier(wave, id);
+        run_to_barrier(wave, id, executor);
         waiting |= wave.state == Wave::State::at_barrier;
       }
       if (!waiting) return;
@@ -99,6 +100,7 @@ class Grid {
       for (u32& lane : wave.v[r]) lane = kPoison;
     }
     for (u32& r : wave.s) r = kPoison;
+    wave.scratch.resize(descriptor.scratch_bytes * kLanes);
     wave.pc = kernel_.entry;
     wave.state = Wave::State::running;
     wave.flush_f32 = (descriptor.resources1 >> 16 & 3) != 3;
@@ -153,7 +155,7 @@ class Grid {
     });
   }
 
-  void run_to_barrier(Wave& wave, const u32 (&id)[3]) {
+  void run_to_barrier(Wave& wave, const u32 (&id)[3], Executor* executor) {
     const Instruction* instruction = nullptr;
     wave.state = Wave::State::running;
     wave.signalled = false;
@@ -166,8 +168,12 @@ class Grid {
           fault("endless loop: the workgroup has run %llu instructions",
                 (unsigned long long)dispatch_.instruction_limit);
         }
-        if (instruction->kind != Kind::wait) wave.scoreboard.check(*instruction);
         wave.pc += instruction->size;
+        if (executor) {
+          executor->execute(wave, *instruction);
+          continue;
+        }
+        if (instruction->kind != Kind::wait) wave.scoreboard.check(*instruction);
         instruction->run(wave, *instruction);
       }
       budget_ = budget;
@@ -191,19 +197,34 @@ class Grid {
   u64 budget_ = 0;
 };
 
-}  // namespace
-
-void run_grid(CodeObject& code, const Kernel& kernel, const Dispatch& dispatch,
-              std::vector<const Instruction*>& executed) {
+void require_simulated(const Kernel& kernel) {
   const char* name = kernel.name.c_str();
   const KernelDescriptor& descriptor = kernel.descriptor;
   if (!(descriptor.properties >> 10 & 1)) fault("kernel %s is not built for wave32", name);
   if ((descriptor.resources1 >> 12 & 0xcf) != 0xc0) {
     fault("kernel %s rounds other than to nearest, or flushes fp16 subnormals, which is not simulated", name);
   }
-  if (descriptor.scratch_bytes) {
-    fault("kernel %s for %s uses %u bytes of scratch memory, which is not simulated", name,
-          code.target.c_str(), descriptor.scratch_bytes);
+}
+
+}  // namespace
+
+void run_chosen(CodeObject& code, const Kernel& kernel, const Dispatch& dispatch,
+                std::vector<const Instruction*>& executed,
+                const std::function<void(const RunWorkgroup&)>& choose) {
+  require_simulated(kernel);
+  Grid grid(code, kernel, dispatch, executed);
+  const u64 x = dispatch.grid[0], y = dispatch.grid[1];
+  choose([&](u64 place, Executor& executor) {
+    grid.run_workgroup({u32(place % x), u32(place / x % y), u32(place / x / y)}, &executor);
+  });
+}
+
+void run_grid(CodeObject& code, const Kernel& kernel, const Dispatch& dispatch,
+              std::vector<const Instruction*>& executed) {
+  require_simulated(kernel);
+  if (kernel.descriptor.scratch_bytes) {
+    fault("kernel %s for %s uses %u bytes of scratch memory, which is not simulated", kernel.name.c_str(),
+          code.target.c_str(), kernel.descriptor.scratch_bytes);
   }
   Grid grid(code, kernel, dispatch, executed);
   // Even places first, so that a workgroup which reads what a neighbour on either side stores is found out.

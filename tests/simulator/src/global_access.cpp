@@ -1,11 +1,10 @@
-// Global, flat and scalar memory instructions.
+// Global, flat, scratch and scalar memory instructions.
 #include "global_memory.h"
 #include "lds.h"
 #include "syntax.h"
 #include "transfer.h"
 
 namespace sim {
-namespace {
 
 // src[0] is the vector address, src[1] the data and src[2] the scalar base, if there is one.
 void find_addresses(const Wave& wave, const Instruction& instruction, u64* __restrict addresses) {
@@ -17,6 +16,8 @@ void find_addresses(const Wave& wave, const Instruction& instruction, u64* __res
   const u32* high = wave.v[address.index + 1];
   for (int l = 0; l < kLanes; ++l) addresses[l] += u64(high[l]) << 32;
 }
+
+namespace {
 
 void access_global(Wave& wave, const Instruction& instruction, u32 lanes, const u64* addresses) {
   const Transfer& transfer = instruction.transfer;
@@ -65,6 +66,25 @@ void run_global(Wave& wave, const Instruction& instruction) {
   wave.scoreboard.issue(instruction);
 }
 
+void run_scratch(Wave& wave, const Instruction& instruction) {
+  const Transfer& transfer = instruction.transfer;
+  const Operand& address = instruction.src[0];
+  const u32 size = wave.scratch.size() / kLanes, start = wave.scalar(instruction.src[2]) + transfer.offset[0];
+  u64 offsets[kLanes];
+  for_lanes(wave.exec(), [&](int l) {
+    const u32 at = start + (address.file == File::vector ? wave.v[address.index][l] : 0);
+    if (u64(at) + transfer.bytes > size) fault("outside scratch memory: lane %d accesses offset %u", l, at);
+    offsets[l] = l * size + at;
+  });
+  const u64 base = reinterpret_cast<u64>(wave.scratch.data());
+  if (transfer.store) {
+    store_lanes(wave, instruction, instruction.src[1], wave.exec(), base, offsets);
+  } else {
+    load_lanes(wave, instruction, instruction.dst.index, wave.exec(), base, offsets);
+  }
+  wave.scoreboard.issue(instruction);
+}
+
 void run_scalar_load(Wave& wave, const Instruction& instruction) {
   const Transfer& transfer = instruction.transfer;
   const u64 address =
@@ -102,7 +122,8 @@ bool bind_global(Syntax& syntax, Instruction& instruction) {
   if (remove_prefix(name, "s_load_")) return bind_scalar_load(name, syntax, instruction);
   Transfer& transfer = instruction.transfer;
   transfer.flat = remove_prefix(name, "flat_");
-  if (!transfer.flat && !remove_prefix(name, "global_")) return false;
+  transfer.scratch = remove_prefix(name, "scratch_");
+  if (!transfer.flat && !transfer.scratch && !remove_prefix(name, "global_")) return false;
   const bool loads = remove_prefix(name, "load_");
   transfer.store = remove_prefix(name, "store_");
   const bool atomic = remove_prefix(name, "atomic_");
@@ -122,7 +143,7 @@ bool bind_global(Syntax& syntax, Instruction& instruction) {
   ignore_cache_policy(syntax);
   instruction.kind = Kind::global;
   instruction.counter = returns ? Counter::load : Counter::store;
-  instruction.run = run_global;
+  instruction.run = transfer.scratch ? run_scratch : run_global;
   return true;
 }
 

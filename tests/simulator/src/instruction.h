@@ -108,7 +108,7 @@ enum class Atomic : u8 {
 struct Transfer {
   u8 bytes = 4;      // for each lane and address
   u8 addresses = 0;  // for each lane
-  bool store = false, sext = false, flat = false;
+  bool store = false, sext = false, flat = false, scratch = false;
   bool crossed_lanes = false;  // LDS serves lanes 0 to 3 with 20 to 23, and so on
   Atomic atomic = Atomic::none;
   i32 offset[2] = {};

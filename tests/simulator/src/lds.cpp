@@ -105,6 +105,7 @@ void Lds::arrive(const Wave& wave) {
 }
 
 void Lds::next_phase() {
+  if (!checks_races) return;
   if (touched_) {
     for (u32 i = 0, size = size_; i < size; ++i) {
       writer_[i] = writer_[i] == kNeverWritten ? kNeverWritten : kNobody;
@@ -202,6 +203,7 @@ void Lds::investigate(const Access& access, const Wave& wave, const Operand& dat
 
 void Lds::access(Wave& wave, const Instruction& instruction, int which, u32 lanes, const u64* offsets) {
   const Transfer& transfer = instruction.transfer;
+  if (!checks_races) logs_[wave.index].accesses.clear();
   Access& access = logs_[wave.index].accesses.emplace_back(Access{&instruction, lanes, false, {}});
   if (!lanes) return;
   u32 outside = 0;
@@ -214,9 +216,9 @@ void Lds::access(Wave& wave, const Instruction& instruction, int which, u32 lane
     fault("outside LDS: lane %d accesses %d bytes at offset %d, and the workgroup has %u bytes", lane,
           transfer.bytes, i32(offsets[lane]), size_);
   }
-  touched_ = true;
+  touched_ = checks_races;
   const Operand& data = instruction.src[1 + which];
-  if (mark(access, wave.index)) investigate(access, wave, data);
+  if (checks_races && mark(access, wave.index)) investigate(access, wave, data);
   tally(instruction, lanes, offsets);
 
   const u64 base = reinterpret_cast<u64>(bytes_);

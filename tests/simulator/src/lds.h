@@ -11,6 +11,8 @@ namespace sim {
 
 class Lds {
  public:
+  bool checks_races = true;
+
   void begin_workgroup(u32 bytes, int waves);
   void arrive(const Wave& wave);
   void next_phase();

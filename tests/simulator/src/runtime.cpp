@@ -1,8 +1,12 @@
 // The library's exports: HIP's module API, and the controls that the Python package uses.
+#include <deque>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 
 #include "dispatch.h"
+#include "timing/replay.h"
+#include "timing/tracer.h"
 
 #define EXPORT extern "C" [[gnu::visibility("default")]]
 
@@ -51,6 +55,8 @@ struct Runtime {
   std::vector<Extent> tensors;
   u64 instruction_limit = 0;
   bool profiling = false;
+  std::optional<timing::Caches> tracing;
+  std::deque<std::string> traces;
   std::string planned_failure, launches, answer;
 };
 
@@ -174,7 +180,12 @@ void launch(const Function* function, const Dispatch& dispatch, const void* stre
       for (const Instruction* instruction : *this) instruction->tally = {};
     }
   } executed;
-  run_grid(*module.code, *function->kernel, dispatch, executed);
+  if (runtime.tracing) {
+    runtime.traces.push_back(
+        timing::trace(*module.code, *function->kernel, dispatch, *runtime.tracing, executed).packed());
+  } else {
+    run_grid(*module.code, *function->kernel, dispatch, executed);
+  }
   record(*function, dispatch, stream, executed);
 }
 
@@ -268,6 +279,8 @@ EXPORT void simConfigure(int devices, const char** targets, u64 instruction_limi
   runtime.devices.assign(targets, targets + devices);
   runtime.instruction_limit = instruction_limit;
   runtime.profiling = profiling;
+  runtime.tracing.reset();
+  runtime.traces.clear();
   runtime.planned_failure.clear();
   current_device = 0;
   pending_status = kSuccess;
@@ -288,6 +301,22 @@ EXPORT const char* simTakeLaunches() {
   runtime.answer.clear();
   runtime.answer.swap(runtime.launches);
   return runtime.answer.c_str();
+}
+
+// Until the next simConfigure, launches are traced for the timing model and compute nothing.
+EXPORT void simTrace(const timing::Caches* caches) { runtime.tracing = *caches; }
+
+// The oldest trace not yet taken. Answers its length, or 0 if there is none.
+EXPORT u64 simTakeTrace(const char** bytes) {
+  if (runtime.traces.empty()) return 0;
+  runtime.answer = std::move(runtime.traces.front());
+  runtime.traces.pop_front();
+  *bytes = runtime.answer.data();
+  return runtime.answer.size();
+}
+
+EXPORT double simReplay(const char* trace, const timing::Costs* costs, u32 resident, u32 workgroups) {
+  return timing::replay(timing::Trace::unpacked(trace), *costs, resident, workgroups);
 }
 
 EXPORT int simUnknownInstructions(const void* image, const char** report) {

@@ -12,6 +12,9 @@ bool parse_width(std::string name, Transfer& transfer, Operand& data);
 // The same for an atomic, such as `max_u32` or `umax`.
 bool parse_atomic(std::string name, Transfer& transfer);
 
+// The address of each lane of a global or flat instruction.
+void find_addresses(const Wave& wave, const Instruction& instruction, u64* __restrict addresses);
+
 // These move the given lanes between `base + offsets[lane]` and registers from `first` on.
 void load_lanes(Wave&, const Instruction&, int first, u32 lanes, u64 base, const u64* offsets);
 void store_lanes(const Wave&, const Instruction&, const Operand& data, u32 lanes, u64 base,

@@ -49,6 +49,7 @@ struct Wave {
   int index;
   u64 image;
   Scoreboard scoreboard;
+  std::vector<u8> scratch;  // lane after lane
   Lds* lds;
   GlobalMemory* memory;
 
