@@ -47,7 +47,15 @@ def fp16_conv3d(ops: Any, channels: int, frames: int, height: int, width: int) -
 
 _CALLS = {
     call.__name__: call
-    for call in (int8_linear, int8_linear_plain, fp16_linear, scaled_mm_fp8, int8_attention, attention, fp16_conv3d)
+    for call in (
+        int8_linear,
+        int8_linear_plain,
+        fp16_linear,
+        scaled_mm_fp8,
+        int8_attention,
+        attention,
+        fp16_conv3d,
+    )
 }
 _SIZES = {name: inspect.getfullargspec(call).args[1:] for name, call in _CALLS.items()}
 FORMS = ", ".join(f"{name}/{'x'.join(sizes).upper().replace('X', 'x')}" for name, sizes in _SIZES.items())

@@ -56,7 +56,9 @@ def points(use: str) -> list[Point]:
     with Path(__file__).with_name("published.csv").open() as file:
         found = [Point(**row) for row in csv.DictReader(file) if row["use"] == use]
     with_code = (point for point in found if point.release)
-    for (release, name, setting), run in itertools.groupby(with_code, lambda p: (p.release, p.card, p.setting)):
+    for (release, name, setting), run in itertools.groupby(
+        with_code, lambda p: (p.release, p.card, p.setting)
+    ):
         group, card = list(run), CARDS[name]
         if setting == "halved period":
             # No release has the large tile without its stagger at multiples of 4096. At an odd multiple of 2048
