@@ -8,8 +8,8 @@ import cases
 import kitchen_core as ck
 from backends import Backend
 from kitchen_core._base.dtypes import FLOAT8S
-from kitchen_core._engine.calling import recording
 from kitchen_core._engine.declaration import declared
+from kitchen_core._engine.recorder import recording
 from measures import same_bits
 
 contract_cases = pytest.mark.parametrize("case", cases.parameters(lambda case: case.contract))

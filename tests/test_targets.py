@@ -1,6 +1,7 @@
 """The short set: `kitchen selftest` on every AMD target, in the simulator."""
 
 import dataclasses
+import re
 
 import pytest
 
@@ -22,7 +23,7 @@ def built_only_for(target, plugin):
 
 
 @pytest.mark.parametrize("target", CARDS)
-def test_selftest_reaches_every_family(target, request, monkeypatch, capsys):
+def test_selftest_launches_every_kernel_that_is_shipped(target, request, monkeypatch, capsys):
     if "gfx" not in request.config.getoption("--backends"):
         pytest.skip("no target is being simulated")
     import simulator
@@ -44,6 +45,10 @@ def test_selftest_reaches_every_family(target, request, monkeypatch, capsys):
         gpus = [plugin.gpu(machine.devices()[0]) for plugin in discovery.plugins.values()]
     assert launched == {kernel.op for gpu in gpus for kernel in gpu.kernels}
     assert {launch.target for launch in machine.launches} == {target}
-    if "kitchen-gemm" in discovery.plugins:
-        tiles = {"gemv_i8", *(f"gemm_i8_{tile}" for tile in range(4))}
-        assert tiles <= {launch.kernel for launch in machine.launches}
+    images = (
+        plugin.read_image(target, name)
+        for plugin in discovery.plugins.values()
+        for name in plugin.images(target)
+    )
+    shipped = {name.decode() for image in images for name in re.findall(rb"\0(\w+)\.kd(?=\0)", image)}
+    assert {launch.kernel for launch in machine.launches} == shipped

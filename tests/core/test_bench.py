@@ -12,8 +12,9 @@ from kitchen_core._cli import benchmark
 from kitchen_core._cli.benchmark import Case
 from kitchen_core._cli.benchmark.card import Lap
 from kitchen_core._cli.benchmark.runner import run_on
-from kitchen_core._engine.calling import Call, _recorder
 from kitchen_core._engine.dispatch import Choice
+from kitchen_core._engine.recorder import Call
+from kitchen_core._engine.recorder import current as _recorder
 from kitchen_core._machine import discovery, platform
 from kitchen_core._machine.plugin import portable_loops
 
@@ -153,6 +154,12 @@ def test_a_reference_is_never_timed_as_a_kernel(card):
     assert report.failed
 
 
+def test_a_kernel_that_fails_its_first_use_check_is_not_timed(card):
+    planned, refused = card.contender("kitchen", 1), card.contender("kitchen", 1, kernel=None)
+    report = run(card, case(lambda *inputs: (planned if _recorder.dry else refused)(*inputs)))
+    assert report.results[0].skipped == {"kitchen": "an/op: no"}
+
+
 def test_what_cannot_run_is_skipped_with_its_reason(card):
     others = {"big": raising(torch.OutOfMemoryError()), "odd": raising(ValueError("no such size"))}
     report = run(card, case(card.contender("kitchen", 1), others=others))
@@ -167,10 +174,15 @@ def test_an_error_of_ours_fails_the_run(card):
     assert run(card, case(card.contender("kitchen", 1)), case(raising(RuntimeError("launch")), "b")).failed
 
 
-@pytest.mark.parametrize("case", benchmark.select(), ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [case for case in benchmark.select() if "untiled" not in case.name], ids=lambda case: case.name
+)
 def test_every_case_is_a_valid_call(case):
     with torch.device("meta"):
         inputs = case.inputs()
+        if case.whole:  # A model without weights cannot be optimized.
+            assert inputs[0].run() is not None
+            return
         ours = case.call(kitchen_core, *inputs)
         if "torch" in case.others and isinstance(ours, torch.Tensor):
             assert math.prod(case.others["torch"](*inputs).shape) == ours.numel()

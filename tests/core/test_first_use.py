@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 import kitchen_core as ck
 from kitchen_core import _cli
 from kitchen_core._engine import verification
-from kitchen_core._engine.calling import recording
 from kitchen_core._engine.declaration import declared
+from kitchen_core._engine.recorder import recording
 from kitchen_core._machine import discovery
 from measures import same_bits
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from families import FAMILIES
 from kitchen_core._machine import runtime
 
 ROOT = Path(__file__).parents[2]
@@ -38,7 +39,7 @@ def open_device(prepare):
         sys.path.insert(0, {str(Path(launchers).parent)!r})
         import _launchers
         try:
-            _launchers.Context(runtime, 0, 2, "gfx1201", 32, lambda image: b"")
+            _launchers.Context(runtime, False, 2, {FAMILIES["gfx12"]!r}, 32, lambda image: b"")
             print("opened")
         except RuntimeError as error:
             print(error)

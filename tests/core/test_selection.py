@@ -10,7 +10,7 @@ import torch
 import cases
 import kitchen_core as ck
 from kitchen_core._engine import functions
-from kitchen_core._engine.calling import recording
+from kitchen_core._engine.recorder import recording
 from measures import same_bits
 
 ARGS = {"x": torch.arange(8.0).half(), "scale": torch.tensor(0.5)}

@@ -14,8 +14,8 @@ from kitchen_core._cli import tune
 from kitchen_core._cli.benchmark import measure
 from kitchen_core._cli.tuner import cases, problems
 from kitchen_core._engine import tuning
-from kitchen_core._engine.calling import recording
 from kitchen_core._engine.declaration import declared
+from kitchen_core._engine.recorder import recording
 from kitchen_core._machine import discovery
 from measures import same_bits
 
@@ -194,6 +194,7 @@ EXAMPLES = [
     LINEAR,
     HALF,
     Problem("scaled_mm_fp8", (64, 32), (16,)),
+    Problem("fp16_conv3d", (16, 8, 1, 3, 3, "float16"), (2, 5, 7)),
     Problem("attention", (64, "bfloat16"), (2, 5, 7)),
     Problem("int8_attention", (64, "float16"), (2, 5, 7)),
 ]

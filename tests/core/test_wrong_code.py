@@ -8,7 +8,9 @@ import torch
 
 import kitchen_core as ck
 from kitchen_core import _cli
-from kitchen_core._engine.calling import recording
+from kitchen_core._engine import verification
+from kitchen_core._engine.declaration import declared
+from kitchen_core._engine.recorder import recording
 from kitchen_core._machine import discovery, platform
 from measures import same_bits
 
@@ -92,6 +94,20 @@ def test_a_refused_code_object_is_explained(simulated, monkeypatch, generic):
         ck.quantize_int8_rowwise(torch.randn(2, 64))
 
 
+def test_weights_that_are_truncated_and_not_rounded_are_caught(simulated):
+    """AMD leaves the rounding of `v_cvt_pk_norm_u16_f32` open."""
+    from simulator import native
+
+    plugin, kernel = discovery.kernels["int8_attention"]
+    gpu = plugin.gpu(platform.current.devices()[0])
+    native.library().simTruncateUnorm(True)
+    try:
+        findings = verification.check(declared[kernel.op], kernel, gpu)
+    finally:
+        native.library().simTruncateUnorm(False)
+    assert not all(finding.passed for finding in findings)
+
+
 def test_right_code_passes(kernel_backend, damage, recwarn):
     damage(lambda code: code)
     x = torch.randn(2, 64)
@@ -102,14 +118,17 @@ def test_right_code_passes(kernel_backend, damage, recwarn):
     assert not recwarn
 
 
-def test_graph_capture_puts_the_check_off(kernel_backend, damage):
+def test_an_unchecked_kernel_is_not_captured(kernel_backend, damage):
     if kernel_backend.is_simulated:
         pytest.skip("needs a real GPU")
     damage(miscompiled)
     x = torch.randn(2, 64, device="cuda")
     random_state = torch.cuda.get_rng_state()
-    with torch.cuda.graph(torch.cuda.CUDAGraph()):
-        ck.quantize_int8_rowwise(x)
+    graph = torch.cuda.CUDAGraph()
+    with pytest.warns(ck.FallbackWarning, match="while a graph is captured"), torch.cuda.graph(graph):
+        codes, _ = ck.quantize_int8_rowwise(x)
+    graph.replay()
+    assert same_bits(codes.cpu(), expected(x))
     with pytest.warns(ck.FallbackWarning, match="failed their check"):
         ck.quantize_int8_rowwise(x)
     assert torch.equal(torch.cuda.get_rng_state(), random_state)

@@ -7,14 +7,22 @@ import kitchen_core as ck
 from cases.gemm import assert_fp8_product, assert_rounded_once, codes, tile
 from families import FAMILIES
 from kitchen_core._machine.plugin import portable_loops
+from kitchen_core._ops.common import tiles
+from kitchen_core._ops.gemm.int8_linear import INT8_GEMM
 from measures import same_bits
 
 _gemm = pytest.importorskip("kitchen_gemm._gemm")
+_fp8 = pytest.importorskip("kitchen_gemm._fp8")
 launchers = pytest.importorskip("kitchen_gemm._launchers")
 
 PORTABLE = range(launchers.PORTABLE_TILES)
 HOPPER = range(launchers.PORTABLE_TILES, launchers.TILES)
-SHAPES = {"ragged": (261, 80, 139), "skinny": (1, 272, 160), "deep": (18, 1552, 24)}
+SHAPES = {
+    "ragged": (261, 80, 139),
+    "skinny": (1, 272, 160),
+    "deep": (18, 1552, 24),
+    "staggered": (3, 2048, 264),
+}
 MODEL_SHAPES = [(38339, 5376, 21504), (38339, 14336, 5376), (12544, 3072, 9216), (12544, 8192, 3072)]
 KINDS = [
     pytest.param(kind, marks=pytest.mark.needs(element))
@@ -43,13 +51,21 @@ def problem(kind, m, k, n):
     )
 
 
-def run_tiles(backend, monkeypatch, tiles, function, *args, **kwargs):
-    results = []
-    for index in tiles:
+def run_tiles(backend, monkeypatch, indices, function, *args, **kwargs):
+    results, ran = [], set()
+    for index in indices:
         monkeypatch.setattr(_gemm, "forced_tile", index)
         results.append(backend.run(function, *args, **kwargs))
         if backend.is_simulated:
-            assert backend.machine.launches[-1].kernel.endswith(f"_{index}")
+            ran.add(int(backend.machine.launches[-1].kernel.rpartition("_")[2]))
+    if backend.is_simulated:
+        # The large tiles of bytes store only aligned 16-bit outputs, and only RDNA4's INT8 has the widest.
+        kind, out = backend.machine.launches[-1].kernel[5:-2], results[0]
+        is_bytes = kind in ("i8", "low_rank") or (kind == "e4m3" and backend.name == "gfx1201")
+        lacking = set() if (kind, backend.name) == ("i8", "gfx1201") else {launchers.WIDE_TILE}
+        if is_bytes and (out.element_size() != 2 or out.shape[-1] % 8):
+            lacking = {0, 1, launchers.WIDE_TILE}
+        assert ran >= set(indices) - lacking
     assert all(same_bits(result, results[0]) for result in results)
     return results[0]
 
@@ -72,9 +88,58 @@ def test_the_one_row_kernel_gives_the_tiles_bits(k, n, tiled, kernel_backend, mo
     result = kernel_backend.run(ck.int8_linear, *args, **options)
     if kernel_backend.is_simulated:
         assert kernel_backend.machine.launches[-1].kernel == "gemv_i8"
-    assert same_bits(
-        result, run_tiles(kernel_backend, monkeypatch, PORTABLE[-1:], ck.int8_linear, *args, **options)
+    assert same_bits(result, run_tiles(kernel_backend, monkeypatch, [3], ck.int8_linear, *args, **options))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("items", "rows", "k", "rank"),
+    [(1, 261, 192, 0), (1, 3, 4096, 0), (2, 5, 80, 5), (2, 256, 64, 72)],
+    ids=str,
+)
+def test_every_tile_has_the_same_epilogue(items, rows, k, rank, dtype, kernel_backend, monkeypatch):
+    """With tiled rows, a gate for each batch item, a low-rank term, and NaNs of awkward bits."""
+    n = 160
+    x, weight, scale = torch.randn(items, rows, k), codes(n, k), torch.rand(n) / 127 / k**0.5
+    bias, residual = torch.randn(n), torch.randn(items, rows, n).to(dtype)
+    gate = torch.randn(items, 1, 3 * n).half().chunk(3, -1)[1]
+    hidden, up = (torch.randn(*shape, rank).bfloat16() if rank else None for shape in ((items, rows), (n,)))
+    bias.view(torch.int32)[7] = 0x7FFFFFFF
+    q, row_scale = ck.quantize_int8_rowwise(x)
+    exact = (q.double() * row_scale) @ weight.double().T * scale + bias
+    exact = residual + (exact + (hidden.double() @ up.double().T if rank else 0)) * gate
+    is_radeon = kernel_backend.is_simulated or bool(torch.version.hip)
+    tiled = is_radeon and k % 64 == 0
+    args = (
+        tiles.tiled(q) if tiled else q,
+        row_scale,
+        weight,
+        scale,
+        bias,
+        dtype,
+        residual,
+        gate,
+        False,
+        tiled,
     )
+    is_hopper = not is_radeon and torch.cuda.get_device_capability() == (9, 0)
+    # A low-rank term is a sum of floats, whose last bits depend on the matrix instruction.
+    alike = [PORTABLE] if not is_hopper else [PORTABLE, HOPPER] if rank else [[*PORTABLE, *HOPPER]]
+    for indices in alike:
+        out = run_tiles(kernel_backend, monkeypatch, indices, INT8_GEMM, *args, hidden, up)
+        assert torch.equal(out.isnan(), exact.isnan())
+        assert_rounded_once(out[..., 8:].contiguous(), exact[..., 8:], dtype)
+
+
+def test_fp8_widened_beforehand_has_the_bits_of_fp8_widened_in_the_loop(kernel_backend, monkeypatch):
+    a, b = (torch.randn(rows, 1040).to(torch.float8_e4m3fn) for rows in (70, 24))
+    args = a, b.T, torch.rand(70, 1), torch.rand(1, 24), torch.randn(24)
+    expected = kernel_backend.run(ck.scaled_mm_fp8, *args)
+    monkeypatch.setattr(_fp8, "_WIDEN_FROM_ROWS", 1)
+    monkeypatch.setattr(_fp8, "_ROWS_AT_ONCE", 48)
+    assert same_bits(kernel_backend.run(ck.scaled_mm_fp8, *args), expected)
+    if kernel_backend.name in ("gfx1030", "gfx1100"):
+        assert [launch.kernel for launch in kernel_backend.machine.launches].count("widen_fp8") == 3
 
 
 def test_every_tile_reads_a_tiled_weight(kernel_backend, monkeypatch):
@@ -93,8 +158,8 @@ def test_hopper_tiles(kind, shape, gpu, monkeypatch):
         pytest.skip("needs a Hopper GPU")
     function, args, verify = problem(kind, *shape)
     # Hopper's FP8 instruction rounds differently from the fp16 one that the portable tiles use.
-    tiles = HOPPER if kind == "fp8" else [*HOPPER, *PORTABLE]
-    verify(run_tiles(gpu, monkeypatch, tiles, function, *args))
+    indices = HOPPER if kind == "fp8" else [*HOPPER, *PORTABLE]
+    verify(run_tiles(gpu, monkeypatch, indices, function, *args))
 
 
 def test_portable_loops_reach_a_replayed_call_on_hopper(gpu):
@@ -156,7 +221,7 @@ def test_selector_on_every_rdna_size(isa):
 
 def test_selector_reaches_every_tile():
     sizes = [(m, 3072, n) for m in (1, 64, 128, 256, 640, 1024, 1797, 38339) for n in (384, 1280, 3072, 9216)]
-    assert {plan("gfx12", 32, *size)[0] for size in sizes} == set(PORTABLE)
+    assert {plan("gfx12", 32, *size)[0] for size in sizes} == {0, 1, 2, 3}
     assert {plan("nvidia", 132, *size, hopper=True)[0] for size in sizes} >= set(HOPPER)
     assert {plan("nvidia", 132, *size)[0] for size in sizes} <= set(PORTABLE)
 
@@ -188,7 +253,7 @@ def test_no_launch_nears_the_watchdog(isa, wgps, element, peak):
 @pytest.mark.large
 def test_a_split_product_has_every_row(gpu, monkeypatch):
     m, k, n = 140001, 16384, 16384
-    tile_index = PORTABLE[-1]
+    tile_index = 3
     a = torch.randint(-127, 128, (1, k), dtype=torch.int8, device="cuda").repeat(m, 1)
     b = torch.randint(-127, 128, (n, k), dtype=torch.int8, device="cuda").T
     monkeypatch.setattr(_gemm, "forced_tile", tile_index)

@@ -33,7 +33,11 @@ def test_the_comparison(new, verdict):
 
 
 def test_every_released_name_takes_the_calls_that_it_took():
-    today = surface.signatures()
+    # A default that was changed on purpose. CHANGELOG.md has the upgrade step.
+    today = {
+        name: text and text.replace("int8_from='auto'", "int8_from=1024")
+        for name, text in surface.signatures().items()
+    }
     assert RELEASED["signatures"].keys() - today.keys() == set()
     changed = {
         name: (old, today[name])

@@ -13,4 +13,5 @@ PYBIND11_MODULE(_launchers, module) {
     return kitchen::attention::items_per_launch({family, multiprocessors}, dim, tiles);
   });
   kitchen::bind_launcher(module, "rope", kitchen::rope::launch);
+  kitchen::bind_launcher(module, "rope_tokens", kitchen::rope::launch_tokens);
 }

@@ -6,6 +6,12 @@
 
 namespace kitchen {
 
+KITCHEN_DEVICE GemmOutput without_scales(GemmOutput output) {
+  output.row_scale = output.column_scale = nullptr;
+  output.scale_each_column = false;
+  return output;
+}
+
 template <int N>
 struct GemmEpilogue {
   using Floats = Packed<float, N>;
@@ -39,17 +45,24 @@ struct GemmEpilogue {
     return {m, output.row_scale[output.scale_each_row ? lesser(m, output.rows - 1) : 0]};
   }
 
-  KITCHEN_DEVICE RawColumns fetch_columns(int n) const {
-    RawColumns raw = {};
-    if (output.scale_each_column) {
-      raw.scale = span(n).fetch(Dtype::f32, output.column_scale);
-    } else {
-      const float scale = output.column_scale ? *output.column_scale : 1.0f;
+  KITCHEN_DEVICE Floats column_scales(int n) const {
+    if (output.scale_each_column) return span(n).read(Dtype::f32, output.column_scale);
+    const float scale = output.column_scale ? *output.column_scale : 1.0f;
+    Floats scales;
 #pragma unroll
-      for (int i = 0; i < N; ++i) raw.scale[i] = bit_cast<u32>(scale);
-    }
+    for (int i = 0; i < N; ++i) scales[i] = scale;
+    return scales;
+  }
+
+  KITCHEN_DEVICE RawColumns fetch_columns(int n) const {
+    RawColumns raw = {bit_cast<Raw>(column_scales(n))};
     if (output.bias) raw.bias = span(n).fetch(output.bias_dtype, output.bias);
-    if (has_residual) raw.residual_scale = span(n).fetch(output.residual_scale_dtype, output.residual_scale);
+    if (has_residual && output.residual_scale) {
+      raw.residual_scale = span(n).fetch(output.residual_scale_dtype, output.residual_scale);
+    } else if (has_residual) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) raw.residual_scale[i] = bit_cast<u32>(1.0f);
+    }
     return raw;
   }
 

@@ -2,4 +2,4 @@
 // Needs: bf16
 #include "gemm_kernel.h"
 
-KITCHEN_GEMM_KERNELS(gemm_bf16, kitchen::Element::bf16, kitchen::Verbatim)
+KITCHEN_GEMM_KERNELS(gemm_bf16, kitchen::GemmArgs, kitchen::Element::bf16, kitchen::Verbatim)

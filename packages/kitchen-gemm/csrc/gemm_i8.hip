@@ -2,4 +2,4 @@
 // Needs: i8
 #include "gemm_kernel.h"
 
-KITCHEN_GEMM_KERNELS(gemm_i8, kitchen::Element::i8, kitchen::Verbatim)
+KITCHEN_GEMM_KERNELS(gemm_i8, kitchen::GemmArgs, kitchen::Element::i8, kitchen::Verbatim)

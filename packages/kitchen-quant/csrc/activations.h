@@ -13,6 +13,15 @@ KITCHEN_DEVICE float gelu_tanh(float x) {
   return x * fast_rcp(1.0f + fast_exp2(x * fma(x * x, kCubic, kLinear)));
 }
 
+// x Phi(x) * value. Phi's tail is formula 26.2.17 of Abramowitz and Stegun, which is within 8e-8.
+KITCHEN_DEVICE float geglu(float x, float value) {
+  const float t = fast_rcp(fma(fabs(x), 0.2316419f, 1.0f));
+  const float series =
+      t * fma(t, fma(t, fma(t, fma(t, 0.53070271f, -0.72657601f), 0.71070687f), -0.14224837f), 0.12741480f);
+  const float tail = series * fast_exp2(x * x * (-0.5f * kLog2e));
+  return x * (x < 0.0f ? tail : 1.0f - tail) * value;
+}
+
 KITCHEN_DEVICE float swiglu(float gate, float value) {
   return gate * fast_rcp(1.0f + fast_exp2(gate * -kLog2e)) * value;
 }

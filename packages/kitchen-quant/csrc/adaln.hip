@@ -30,13 +30,6 @@ class MeanSquare {
   float squares_ = 0.0f;
 };
 
-KITCHEN_DEVICE float sum_of(const Packed<float, kRun>& values) {
-  float sum = values[0];
-#pragma unroll
-  for (int i = 1; i < kRun; ++i) sum += values[i];
-  return sum;
-}
-
 // A thread sums the distances from the mean of its first run, so that a large mean cancels nothing.
 template <bool MayBeRagged>
 class MeanAndVariance {

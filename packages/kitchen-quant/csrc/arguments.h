@@ -66,19 +66,22 @@ struct RowOperand {
   i64 inner_bytes;
 };
 
-// The order of ACTIVATIONS in kitchen_core._ops.activation.
-enum class Activation : int { none, gelu_tanh, swiglu, situ, rms_norm };
+// The order of ACTIVATIONS in kitchen_core._ops.quant.activation.
+enum class Activation : int { none, gelu_tanh, swiglu, situ, rms_norm, geglu, layer_norm };
 
 struct QuantizeRowsArgs {
   RowGrid grid;
   Activation activation;
   u32 group_size;
-  RowOperand x;
+  // A gated activation also takes `partner`. The first `lead_width` columns, which are whole segments, come
+  // from `lead` as they are. The three have one dtype.
+  RowOperand x, partner, lead;
+  u32 lead_width;
   const u8* weight;
-  const u8* modulation;
   Dtype weight_dtype;
-  Dtype modulation_dtype;
+  RowOperand modulation, shift;
   i8* codes;
+  int tiled;  // as Matrix::tiled
   float* scales;
   u64 seed;
   float eps;

@@ -1,4 +1,4 @@
-// INT8 codes and rounding noise: kitchen_core/_ops/codes.py, operation for operation.
+// INT8 codes and rounding noise: kitchen_core/_ops/common/codes.py, operation for operation.
 #pragma once
 
 #include "kitchen/formats/int8.h"

@@ -1,10 +1,11 @@
 // Rowwise INT8 with the activation and the rotation folded in.
 //
-//   z = Rot(act(x) * (1 + modulation))     scale = max |z| / 127     codes = round(z / scale)
+//   z = Rot(act(x) * (1 + modulation) + shift)     scale = max |z| / 127     codes = round(z / scale)
 //
-// The RMS norm's factor is common to a row, so it goes into the scale alone, and no code depends on a sum.
+// Without a shift, the RMS norm's factor goes into the scale alone, and no code depends on a sum.
 #include "activated.h"
 #include "codes.h"
+#include "kitchen/tile/matrix.h"
 #include "rotation.h"
 
 namespace kitchen {
@@ -12,7 +13,21 @@ namespace kitchen {
 namespace {
 
 constexpr int kRun = kQuantizerRun;
-using Thread = RowThread<kRun>;
+using Thread = QuantizerThread;
+
+struct RowOfCodes {
+  u8* start;
+  u32 panel_bytes;
+
+  KITCHEN_DEVICE RowOfCodes(const QuantizeRowsArgs& args, u32 row) {
+    const u8* const codes = reinterpret_cast<const u8*>(args.codes);
+    const Matrix tiles = Matrix::tiled(codes, args.grid.rows, args.grid.width).around(row);
+    start = const_cast<u8*>(args.tiled ? tiles.row(row) : codes + u64(row) * args.grid.width);
+    panel_bytes = args.tiled ? tiles.panel_bytes : 64;
+  }
+
+  KITCHEN_DEVICE u8* at(u32 column) const { return start + (column / 64 * panel_bytes + column % 64); }
+};
 
 KITCHEN_DEVICE float largest_of(const QuantizerShare& z, float largest) {
 #pragma unroll
@@ -29,14 +44,13 @@ KITCHEN_DEVICE float largest_of(const QuantizerShare& z, float largest) {
 KITCHEN_DEVICE void write_zeros(const QuantizeRowsArgs& args, const Thread& thread, const Columns& columns) {
 #pragma unroll 1
   for (int stripe = 0; stripe < kStripes; ++stripe) {
-    if (thread.owns(columns[stripe]))
-      store(args.codes + u64(thread.row) * args.grid.width + columns[stripe], Chunk{});
+    if (thread.owns(columns[stripe])) store(RowOfCodes(args, thread.row).at(columns[stripe]), Chunk{});
   }
 }
 
 KITCHEN_DEVICE void write_codes(const QuantizeRowsArgs& args, const Thread& thread, const Columns& columns,
                                 const QuantizerShare& z, float inverse, bool stochastic) {
-  i8* const row = args.codes + u64(thread.row) * args.grid.width;
+  const RowOfCodes row(args, thread.row);
   const Noise noise(args.seed, thread.row);
 #pragma unroll
   for (int stripe = 0; stripe < kStripes; ++stripe) {
@@ -53,21 +67,20 @@ KITCHEN_DEVICE void write_codes(const QuantizeRowsArgs& args, const Thread& thre
     Chunk codes;
 #pragma unroll
     for (int word = 0; word < 4; ++word) codes[word] = pack_i8(steps[word]);
-    if (thread.owns(column)) store(row + column, codes);
+    if (thread.owns(column)) store(row.at(column), codes);
   }
 }
 
 template <class Reader>
 KITCHEN_DEVICE void quantize(const QuantizeRowsArgs& args) {
   static KITCHEN_SHARED Thread::Partials maxima, sums;
-  const bool normalizes = Reader::activation(args) == Activation::rms_norm;
+  const bool normalizes = Reader::leaves_rms(args);
   const Thread early(args.grid);
-  const u8* const row = early.start_of_row(args.x);
   float largest = 0.0f, squares = 0.0f, inverse = 0.0f;
 
   early.there_and_back<Reader::kGeneral>([&](u32 step, bool gathering, bool turning,
                                              bool storing) KITCHEN_INLINE {
-    QuantizerShare z = Reader::read(args, row, early.columns(step, args.group_size), squares);
+    QuantizerShare z = Reader::read(args, early, early.columns(step, args.group_size), squares);
     if (normalizes && turning) early.post(sums, squares, Sum{});
     rotate(z, args.group_size);
     if (gathering) largest = largest_of(z, largest);
@@ -104,6 +117,10 @@ KITCHEN_QUANTIZER(quantize_plain, 80, MixedReader<Activation::none>)
 KITCHEN_QUANTIZER(quantize_gelu_tanh, 80, MixedReader<Activation::gelu_tanh>)
 KITCHEN_QUANTIZER(quantize_swiglu, 128, NarrowReader<Activation::swiglu>)
 KITCHEN_QUANTIZER(quantize_situ, 128, NarrowReader<Activation::situ>)
+KITCHEN_QUANTIZER(quantize_geglu, 128, NarrowReader<Activation::geglu>)
+KITCHEN_QUANTIZER(quantize_gelu_tanh_led, 96, NarrowReader<Activation::gelu_tanh, false, true>)
+KITCHEN_QUANTIZER(quantize_swiglu_led, 128, NarrowReader<Activation::swiglu, false, true>)
+KITCHEN_QUANTIZER(quantize_normed, 96, NormReader)
 KITCHEN_QUANTIZER(quantize_modulated, 80, NarrowReader<Activation::none, true>)
 KITCHEN_QUANTIZER(quantize_rms_norm, 80, NarrowReader<Activation::rms_norm>)
 KITCHEN_QUANTIZER(quantize_rms_modulated, 96, NarrowReader<Activation::rms_norm, true>)

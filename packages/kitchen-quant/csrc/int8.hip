@@ -7,7 +7,7 @@ namespace kitchen {
 
 namespace {
 
-// _NOISE_ROW in kitchen_core/_ops/int8.py.
+// _NOISE_ROW in kitchen_core/_ops/quant/int8.py.
 constexpr u64 kNoiseRow = 1 << 20;
 
 // A run has one scale: where it would not, the launcher gives each thread one element.

@@ -73,35 +73,57 @@ RowOperand operand_of(Address data, const Layout& layout) {
 
 const char* quantizer_for(const QuantizeRowsArgs& args) {
   constexpr const char* kAny = "quantize_any";
+  const bool rms = args.activation == Activation::rms_norm;
+  if (args.activation == Activation::layer_norm || (rms && (args.shift.data || !args.weight))) {
+    return "quantize_normed";
+  }
   if (args.grid.steps > 1 || args.seed) return kAny;
   const Dtype dtype = args.x.dtype;
-  const bool modulated = args.modulation;
-  const bool narrow = dtype != Dtype::f32 && (!args.weight || args.weight_dtype == dtype) &&
-                      (!modulated || args.modulation_dtype == dtype);
-  switch (args.activation) {
-    case Activation::none:
-      return !modulated ? "quantize_plain" : narrow ? "quantize_modulated" : "quantize_mixed_modulated";
-    case Activation::gelu_tanh:
-      return modulated ? kAny : "quantize_gelu_tanh";
-    case Activation::swiglu:
-      return narrow && !modulated ? "quantize_swiglu" : kAny;
-    case Activation::situ:
-      return narrow && !modulated ? "quantize_situ" : kAny;
-    case Activation::rms_norm:
-      return !narrow ? "quantize_mixed_rms_norm" : modulated ? "quantize_rms_modulated" : "quantize_rms_norm";
+  const RowOperand& modulation = args.modulation;
+  const bool modulated = modulation.data;
+  const bool narrow =
+      dtype != Dtype::f32 && (!args.weight || args.weight_dtype == dtype) &&
+      (!modulated || (modulation.dtype == dtype && !modulation.inner_bytes && !modulation.outer_bytes));
+  if (rms)
+    return !narrow ? "quantize_mixed_rms_norm" : modulated ? "quantize_rms_modulated" : "quantize_rms_norm";
+  const bool led = args.lead_width;
+  if (args.activation == Activation::none && !led) {
+    return !modulated ? "quantize_plain" : narrow ? "quantize_modulated" : "quantize_mixed_modulated";
   }
-  return kAny;
+  if (args.activation == Activation::gelu_tanh && !modulated && !led) return "quantize_gelu_tanh";
+  if (modulated || !narrow) return kAny;
+  if (args.activation == Activation::swiglu) return led ? "quantize_swiglu_led" : "quantize_swiglu";
+  if (args.activation == Activation::gelu_tanh) return "quantize_gelu_tanh_led";
+  return led ? kAny : args.activation == Activation::situ ? "quantize_situ" : "quantize_geglu";
 }
 
-void quantize_rows(const Queue& queue, const Plan& plan, int activation, u32 group_size, u64 seed, Address x,
-                   const Layout& layout, Address weight, Dtype weight_dtype, float eps, Address modulation,
-                   Dtype modulation_dtype, Address codes, Address scales) {
-  const QuantizeRowsArgs args = {grid_of(plan), Activation(activation),
-                                 group_size,    operand_of(x, layout),
-                                 weight,        modulation,
-                                 weight_dtype,  modulation_dtype,
-                                 codes,         scales,
-                                 seed,          eps};
+// A tensor, or null, and its Layout.
+using Rows = std::pair<Address, Layout>;
+
+// With no `partner`, a gated activation takes the second half of x's rows.
+void quantize_rows(const Queue& queue, const Plan& plan, int activation, u32 group_size, u64 seed, Rows x,
+                   Rows partner, Rows lead, u32 lead_width, Address weight, Dtype weight_dtype, float eps,
+                   Rows modulation, Rows shift, Address codes, bool tiled, Address scales) {
+  const RowGrid grid = grid_of(plan);
+  const auto operand = [](const Rows& rows) { return operand_of(rows.first, rows.second); };
+  if (!partner.first)
+    partner = {x.first + i64(grid.width - lead_width) * size_of(Dtype(x.second[0])), x.second};
+  const QuantizeRowsArgs args = {grid,
+                                 Activation(activation),
+                                 group_size,
+                                 operand(x),
+                                 operand(partner),
+                                 operand(lead),
+                                 lead_width,
+                                 weight,
+                                 weight_dtype,
+                                 operand(modulation),
+                                 operand(shift),
+                                 codes,
+                                 tiled,
+                                 scales,
+                                 seed,
+                                 eps};
   launch_rows(queue, "convrot", quantizer_for(args), plan, args);
 }
 

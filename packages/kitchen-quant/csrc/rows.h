@@ -28,17 +28,6 @@ struct Columns {
   KITCHEN_DEVICE u32 operator[](int stripe) const { return first + stripe * kStripe; }
 };
 
-template <class Body>
-KITCHEN_DEVICE void with_float_dtype(Dtype dtype, Body body) {
-  if (dtype == Dtype::bf16) {
-    body(Dtype::bf16);
-  } else if (dtype == Dtype::f16) {
-    body(Dtype::f16);
-  } else {
-    body(Dtype::f32);
-  }
-}
-
 template <int Run>
 struct RowThread {
   static constexpr int kTeamLanes = kStripe / Run;
@@ -182,6 +171,21 @@ class Prefetched {
   Packed<u32, Run / 2> pairs_[kStripes];
 };
 
+// Calls body(value, stripe, index in the run).
+template <int Run, class Body>
+KITCHEN_DEVICE void for_each_value(Share<Run>& share, Body body) {
+#pragma unroll
+  for (int i = 0; i < kStripes * Run; ++i) body(share[i / Run][i % Run], i / Run, i % Run);
+}
+
+template <int Run>
+KITCHEN_DEVICE float sum_of(const Packed<float, Run>& values) {
+  float sum = values[0];
+#pragma unroll
+  for (int i = 1; i < Run; ++i) sum += values[i];
+  return sum;
+}
+
 template <int Run>
 KITCHEN_DEVICE float sum_of_squares(const Packed<float, Run>& values) {
   float sum = 0.0f;
@@ -191,15 +195,27 @@ KITCHEN_DEVICE float sum_of_squares(const Packed<float, Run>& values) {
 }
 
 // Without the copies that stand in for columns beyond the row.
-template <int Run>
-KITCHEN_DEVICE float sum_of_squares(const Share<Run>& share, const Columns& columns, u32 width) {
+template <int Run, class OfRun>
+KITCHEN_DEVICE float sum_over_runs(const Share<Run>& share, const Columns& columns, u32 width,
+                                   OfRun sum_run) {
   float sum = 0.0f;
 #pragma unroll
   for (int stripe = 0; stripe < kStripes; ++stripe) {
-    const float of_run = settled(sum_of_squares(share[stripe]));
+    const float of_run = settled(sum_run(share[stripe]));
     sum += columns[stripe] < width ? of_run : 0.0f;
   }
   return sum;
+}
+
+template <int Run>
+KITCHEN_DEVICE float sum_of(const Share<Run>& share, const Columns& columns, u32 width) {
+  return sum_over_runs(share, columns, width, [](const auto& run) KITCHEN_INLINE { return sum_of(run); });
+}
+
+template <int Run>
+KITCHEN_DEVICE float sum_of_squares(const Share<Run>& share, const Columns& columns, u32 width) {
+  return sum_over_runs(share, columns, width,
+                       [](const auto& run) KITCHEN_INLINE { return sum_of_squares(run); });
 }
 
 // NaN for a row with an infinity, which would otherwise turn the rest of the row into zeros.

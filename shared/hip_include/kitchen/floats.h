@@ -8,6 +8,18 @@
 
 namespace kitchen {
 
+// Calls body(dtype) with a constant, so that all its loads can be in flight together.
+template <class Body>
+KITCHEN_DEVICE void with_float_dtype(Dtype dtype, Body body) {
+  if (dtype == Dtype::bf16) {
+    body(Dtype::bf16);
+  } else if (dtype == Dtype::f16) {
+    body(Dtype::f16);
+  } else {
+    body(Dtype::f32);
+  }
+}
+
 // Half 0 (the low one) or half 1 of a word of two 16-bit numbers.
 KITCHEN_DEVICE float unpack(Dtype dtype, u32 pair, int half) {
   if (dtype == Dtype::f16) return f16_to_float(u16(pair >> 16 * half));

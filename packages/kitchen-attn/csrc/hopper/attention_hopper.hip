@@ -134,8 +134,9 @@ KITCHEN_DEVICE void attend(const AttendArgs& args) {
     IntegerSums sums[Tiles * kFragments];
 #pragma unroll
     for (int f = 0; f < Tiles * kFragments; ++f) sums[f] = fragment_of(products, f);
-    const auto weights =
-        work.weigh(row_scales, sums, scales, [&](int i) KITCHEN_INLINE { return tile_at(step, i); }, Tiles == 2 && 2 * step + 1 == count);
+    const auto weights = work.weigh(
+        row_scales, sums, scales, [&](int i) KITCHEN_INLINE { return tile_at(step, i); },
+        Tiles == 2 && 2 * step + 1 == count);
     if (reads_scales) shared.empty[kK][stage].arrive();
     const Gain gain = average.admit(weights);
 

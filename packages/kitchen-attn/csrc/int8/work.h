@@ -89,7 +89,8 @@ class BlockWork {
   // tile_of(i) names the step's tiles, for the few steps that need more than their scales.
   template <int Tiles, class TileOf>
   KITCHEN_DEVICE Weights<Tiles> weigh(const RowScales& row_scales, IntegerSums* sums,
-                                      const LaneScales (&scales)[Tiles], TileOf tile_of, bool last_is_padding = false) const {
+                                      const LaneScales (&scales)[Tiles], TileOf tile_of,
+                                      bool last_is_padding = false) const {
     // No `else`: RDNA's compiler would lay the two branches end to end, and keep both sets of scores.
     Exponents<Tiles> exponents = row_scales.plain(sums, scales);
     if (__builtin_expect(!row_scales.is_plain(scales) || last_is_padding, 0)) {
@@ -279,7 +280,8 @@ class BlockWork {
 
   // The keys that are set apart, and the pooled keys whose blocks are attended exactly.
   template <int Tiles>
-  KITCHEN_DEVICE void hide_unwanted(IntegerSums* scores, const int (&numbers)[Tiles], bool all_of_last) const {
+  KITCHEN_DEVICE void hide_unwanted(IntegerSums* scores, const int (&numbers)[Tiles],
+                                    bool all_of_last) const {
     const AttendArgs& args = reread(args_);
     const ApartKeys apart(args.apart.keys, key_head_);
     u64 hidden[Tiles];

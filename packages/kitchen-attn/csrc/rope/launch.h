@@ -5,6 +5,7 @@
 
 #include "kitchen/host/bindings.h"
 #include "rope/args.h"
+#include "rope/tokens_args.h"
 
 namespace kitchen::rope {
 
@@ -71,6 +72,24 @@ inline void launch(const Queue& queue, Address q, Axes shape, Axes q_strides, Ad
   const Grid grid{ceil_div<i64>(teams << args.lanes_log2, kThreads), wide ? ceil_div(slots, kWaveSize) : 1};
   const char* const wide_kernels[] = {"rope_wide_f32", "rope_wide_f16", "rope_wide_bf16"};
   queue.launch({"rope", wide ? wide_kernels[int(dtype)] : "rope_any", grid, kThreads}, args);
+}
+
+using RowsArgument = std::tuple<Address, i64, i64, Dtype>;
+
+// `firsts` are the rows of `out` and of the tables that belong to x's first.
+inline void launch_tokens(const Queue& queue, RowsArgument x, RowsArgument out, RowsArgument cos,
+                          RowsArgument sin, std::array<i64, 2> firsts, Address weight, Dtype weight_dtype,
+                          i64 batch, std::array<u32, 5> sizes, bool split_half, float epsilon) {
+  const auto rows_of = [](const RowsArgument& rows, i64 first) {
+    const auto [data, batch_stride, row_stride, dtype] = rows;
+    return TokenRows{data + first * row_stride * size_of(dtype), batch_stride, row_stride, dtype};
+  };
+  const auto [rows, width, head_dim, weight_width, table_width] = sizes;
+  const int threads = round_up<int>(ceil_div<int>(width, kTokenRuns * kTokenRun), kWaveSize);
+  queue.launch(
+      {"rope_tokens", "rope_tokens", {batch * rows}, threads},
+      TokenArgs{rows_of(x, 0), rows_of(out, firsts[0]), rows_of(cos, firsts[1]), rows_of(sin, firsts[1]),
+                weight, weight_dtype, rows, width, head_dim, weight_width, table_width, split_half, epsilon});
 }
 
 }  // namespace kitchen::rope

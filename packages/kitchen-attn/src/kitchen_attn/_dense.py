@@ -51,6 +51,7 @@ def _run(
     scale: float,
     mask: Tensor | None,
     return_lse: bool,
+    _like_q: bool,
     **variant: int,
 ) -> None:
     sizes = _sizes(q.shape, *k.shape[1:3])
@@ -97,7 +98,7 @@ def _variants(gpu: Gpu) -> list[dict[str, int]]:
 
 
 KERNELS = [
-    Kernel(op="int8_attention", family="int8_attention", run=_run, variants=_variants),
+    Kernel(op="int8_attention", family="int8_attention", run=_run, variants=_variants, replayable=True),
     Kernel(op="prequantize_int8_attention", family="int8_attention", run=_run_prequantize),
     Kernel(op="int8_attention_from_prequantized", family="int8_attention", run=_run_from_prequantized),
 ]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kitchen_attn import _views
 from kitchen_core._ops.attn.exact_fused import torch_has_a_kernel
-from kitchen_core._sdk import Gpu, Kernel
+from kitchen_core._sdk import Gpu, Kernel, scratch
 
 _ELEMENTS = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
@@ -51,7 +51,7 @@ def _run(
         mask=_views.full_mask(mask, mask_keys),
         mask_keys=mask_keys,
         lse=lse if return_lse else None,
-        workspace=q.new_empty(2 * packed_bytes, dtype=torch.uint8),
+        workspace=scratch(q, 2 * packed_bytes),
         batch=batch,
         heads=heads,
         rows=rows,
@@ -92,5 +92,6 @@ KERNELS = [
         declines=_declines,
         torch_is_faster=lambda _gpu, *args: torch_has_a_kernel(*args),
         needs=("f16", "bf16"),
+        replayable=True,
     )
 ]

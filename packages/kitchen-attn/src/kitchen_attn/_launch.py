@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from kitchen_attn import _views
 from kitchen_core._ops.attn.attention_plan import Plan, Sizes
 from kitchen_core._ops.attn.masks import LOG2_E
-from kitchen_core._sdk import Gpu
+from kitchen_core._sdk import Gpu, scratch
 
 # For tests and benchmarks: `Overrides` in int8/plan.h.
 block_rows = 0
@@ -26,7 +25,7 @@ def overrides(rows: int) -> tuple[int, int]:
 
 
 def workspace(plan: Plan, like: Tensor, own: Sequence[Tensor] = ()) -> Workspace:
-    return like.new_empty(plan.total, dtype=torch.uint8), plan.offsets, own
+    return scratch(like, plan.total), plan.offsets, own
 
 
 def prepare(

@@ -6,22 +6,30 @@ from kitchen_core._base.dtypes import DTYPE_CODES, FLOAT8S, FLOATS
 from kitchen_core._base.problem import Problem
 from kitchen_core._base.rounding import ceil_div, round_up
 from kitchen_core._base.variables import is_strict
-from kitchen_core._engine.calling import recording
 from kitchen_core._engine.dispatch import why_no_kernel, worth_calling
 from kitchen_core._engine.functions import public_functions
+from kitchen_core._engine.recorder import recording
+from kitchen_core._engine.replay import replayed
 from kitchen_core._engine.signature import signature
 from kitchen_core._engine.tuning import torch_always_wins, torch_wins
 from kitchen_core._engine.warning import warn_once
 from kitchen_core._machine import discovery, platform
 from kitchen_core._machine.device_option import Subparsers, add_device, chosen_device
+from kitchen_core._machine.launch_trace import scratch
 from kitchen_core._machine.platform import Device
-from kitchen_core._machine.plugin import Gpu, Kernel, Plugin, every_tile
+from kitchen_core._machine.plugin import Gpu, Kernel, Plugin
+from kitchen_core._ops.attn.attention_choice import int8_attention_pays
 from kitchen_core._ops.attn.attention_plan import MAX_HEAD_DIM
 from kitchen_core._ops.attn.exact import MAX_EXACT_HEAD_DIM
+from kitchen_core._ops.attn.int8_attention import int8_attention_like_q
 from kitchen_core._ops.attn.key_order import BLOCK
+from kitchen_core._ops.attn.rope_tokens import Stream, rope_tokens, takes_tokens
 from kitchen_core._ops.attn.sol_attn import TOKEN_BUDGETS
+from kitchen_core._ops.common import tiles
 from kitchen_core._ops.common.chunks import chunks
 from kitchen_core._ops.common.codes import SCALE_FLOOR
+from kitchen_core._ops.gemm.int8_layer import Int8Input, int8_product, quantize_input
+from kitchen_core._ops.quant.activation import LEAD_UNIT, Activation
 
 # Each manifest repeats it, and a wheel with another is refused. Raise it when a schema, a code or a workspace
 # plan changes, or a name here does.
@@ -33,30 +41,42 @@ __all__ = [
     "FLOAT8S",
     "FLOATS",
     "INTERFACE",
+    "LEAD_UNIT",
     "MAX_EXACT_HEAD_DIM",
     "MAX_HEAD_DIM",
     "SCALE_FLOOR",
     "TOKEN_BUDGETS",
+    "Activation",
     "Case",
     "Device",
     "Gpu",
+    "Int8Input",
     "Kernel",
     "Plugin",
     "Problem",
+    "Stream",
     "Subparsers",
     "add_device",
     "ceil_div",
     "checks",
     "chosen_device",
     "chunks",
-    "every_tile",
+    "int8_attention_like_q",
+    "int8_attention_pays",
+    "int8_product",
     "is_strict",
     "platform",
     "public_functions",
+    "quantize_input",
     "recording",
+    "replayed",
     "require",
+    "rope_tokens",
     "round_up",
+    "scratch",
     "signature",
+    "takes_tokens",
+    "tiles",
     "torch_always_wins",
     "torch_private",
     "torch_wins",

@@ -25,4 +25,9 @@ struct HopperGemmArgs {
   int clusters;
 };
 
+struct HopperLowRankArgs : HopperGemmArgs {
+  TensorMap hidden, up;
+  int rank_bytes;
+};
+
 }  // namespace kitchen::hopper

@@ -13,10 +13,10 @@
 
 namespace kitchen::hopper {
 
-template <HopperTile Tile, Element E>
+template <HopperTile Tile, Element E, class Args>
 class Gemm {
  public:
-  static KITCHEN_DEVICE void run(const HopperGemmArgs& args) {
+  static KITCHEN_DEVICE void run(const Args& args) {
     Shared& shared = large_shared<Shared>();
     static_assert(sizeof(Shared) <= Tile.shared_bytes());
     if (thread_index() == 0) {
@@ -40,6 +40,7 @@ class Gemm {
 
  private:
   static constexpr int kCluster = HopperTile::kCluster, kDepthBytes = HopperTile::kDepthBytes;
+  static constexpr bool kLowRank = sizeof(Args) > sizeof(HopperGemmArgs);
   static constexpr int kMultiplyingWaves = HopperTile::kRows / 16;
   static constexpr int kSlices = kDepthBytes / 32, kSums = Tile.columns / 2;
 
@@ -65,7 +66,7 @@ class Gemm {
   static KITCHEN_DEVICE int rank() { return block_x() % kCluster; }
 
   template <class Body>
-  static KITCHEN_DEVICE void for_each_tile(const HopperGemmArgs& args, Body body) {
+  static KITCHEN_DEVICE void for_each_tile(const Args& args, Body body) {
     const int rows = ceil_div(args.output.rows, kCluster * HopperTile::kRows);
     const int columns = ceil_div(args.output.columns, Tile.columns);
     for (int index = block_x() / kCluster; index < rows * columns; index += args.clusters) {
@@ -74,20 +75,23 @@ class Gemm {
     }
   }
 
-  static KITCHEN_DEVICE void copy_tiles(const HopperGemmArgs& args, Shared& shared) {
+  static KITCHEN_DEVICE void copy_tiles(const Args& args, Shared& shared) {
     Cursor<Tile.stages> cursor;
     const int own = rank() * (Tile.columns / kCluster);
     for_each_tile(args, [&](int first_row, int first_column) KITCHEN_INLINE {
-      for (int step = 0; step < args.steps; ++step, cursor.advance()) {
-        Stage& stage = shared.stages[cursor.stage];
-        Barrier& full = shared.full[cursor.stage];
-        shared.empty[cursor.stage].wait(cursor.parity ^ 1);
-        full.arrive_expecting(sizeof(Stage));
-        const int byte = step * kDepthBytes;
-        copy_box(&stage.left, args.left, {byte, first_row}, full);
-        copy_box<kCluster>(stage.right.at(own, 0, 0), args.right, {byte, 0, 0, 0, (first_column + own) / 32},
-                           full);
-      }
+      const auto copy = [&](const TensorMap& left, const TensorMap& right, int bytes) KITCHEN_INLINE {
+        for (int byte = 0; byte < bytes; byte += kDepthBytes, cursor.advance()) {
+          Stage& stage = shared.stages[cursor.stage];
+          Barrier& full = shared.full[cursor.stage];
+          shared.empty[cursor.stage].wait(cursor.parity ^ 1);
+          full.arrive_expecting(sizeof(Stage));
+          copy_box(&stage.left, left, {byte, first_row}, full);
+          copy_box<kCluster>(stage.right.at(own, 0, 0), right, {byte, 0, 0, 0, (first_column + own) / 32},
+                             full);
+        }
+      };
+      copy(args.left, args.right, args.steps * kDepthBytes);
+      if constexpr (kLowRank) copy(args.hidden, args.up, args.rank_bytes);
     });
   }
 
@@ -97,7 +101,9 @@ class Gemm {
 
   static KITCHEN_DEVICE int group() { return shuffle(thread_index() / kGroupThreads, 0); }
 
-  static KITCHEN_DEVICE void accumulate(Sums& sums, Shared& shared, Cursor<Tile.stages>& cursor, int steps) {
+  template <Element Operands, bool GoesOn>
+  static KITCHEN_DEVICE void accumulate(SumOf<Operands> (&sums)[kSums], Shared& shared,
+                                        Cursor<Tile.stages>& cursor, int steps) {
     const int group_row = group() * 64;
     int previous = 0;
 #pragma unroll 1
@@ -107,8 +113,8 @@ class Gemm {
       begin_multiplies();
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
-        multiply<E>(sums, describe<kDepthBytes>(stage.left.at(group_row, 0, 0), slice),
-                    describe<kDepthBytes>(&stage.right, slice), step > 0 || slice > 0);
+        multiply<Operands>(sums, describe<kDepthBytes>(stage.left.at(group_row, 0, 0), slice),
+                           describe<kDepthBytes>(&stage.right, slice), GoesOn || step > 0 || slice > 0);
       }
       commit_multiplies();
       wait_for_multiplies<1>();
@@ -166,16 +172,49 @@ class Gemm {
     }
   }
 
-  template <Dtype Out, bool HasResidual>
-  static KITCHEN_DEVICE void finish(const GemmOutput& output, const Sums& sums,
+  static KITCHEN_DEVICE int run_start(int run) { return 32 * run + lane_index() % 4 * 8; }
+  // Where a run's column c of the lane's row r is among its sums.
+  static KITCHEN_DEVICE constexpr int sum_at(int run, int r, int c) {
+    return 16 * run + c / 2 * 4 + 2 * r + c % 2;
+  }
+
+  static KITCHEN_DEVICE void scale(float (&scaled)[kSums], const Sums& sums, const Epilogue::Row (&rows)[2],
+                                   const ColumnTerms& terms) {
+#pragma unroll
+    for (int run = 0; run < Tile.columns / 32; ++run) {
+      const auto of_column = load<Epilogue::Floats>(terms.scale + run_start(run));
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const int at = sum_at(run, i / 8, i % 8);
+        scaled[at] = float(sums[at]) * (rows[i / 8].scale * of_column[i % 8]);
+      }
+    }
+    pin(scaled);
+  }
+
+  template <class Sum>
+  static KITCHEN_DEVICE void finish(const GemmOutput& output, const Sum (&sums)[kSums],
                                     const Epilogue::Row (&rows)[2], const ColumnTerms& terms,
                                     int first_column) {
+    static_for<3>([&](auto code) KITCHEN_INLINE {
+      constexpr Dtype kOut = Dtype(decltype(code)::value);
+      if (output.dtype != kOut) return;
+      if (output.residual) return finish_as<kOut, true>(output, sums, rows, terms, first_column);
+      finish_as<kOut, false>(output, sums, rows, terms, first_column);
+    });
+  }
+
+  template <Dtype Out, bool HasResidual, class Sum>
+  static KITCHEN_DEVICE void finish_as(const GemmOutput& output, const Sum (&sums)[kSums],
+                                       const Epilogue::Row (&rows)[2], const ColumnTerms& terms,
+                                       int first_column) {
     const Epilogue epilogue{output, true, Out, HasResidual};
     const auto columns = [&](int run) KITCHEN_INLINE {
-      const int n = 32 * run + lane_index() % 4 * 8;
-      return Epilogue::Columns{epilogue.span(first_column + n), load<Epilogue::Floats>(terms.scale + n),
-                               load<Epilogue::Floats>(terms.bias + n),
-                               load<Epilogue::Floats>(terms.residual_scale + n)};
+      const int n = run_start(run);
+      const Epilogue::Floats ones = {{1, 1, 1, 1, 1, 1, 1, 1}};
+      return Epilogue::Columns{
+          epilogue.span(first_column + n), kLowRank ? ones : load<Epilogue::Floats>(terms.scale + n),
+          load<Epilogue::Floats>(terms.bias + n), load<Epilogue::Floats>(terms.residual_scale + n)};
     };
     // As many residual loads in flight as 32 registers hold.
     constexpr int kBatch = 8 / size_of(Out);
@@ -189,9 +228,9 @@ class Gemm {
         const auto run_columns = columns(run);
 #pragma unroll
         for (int r = 0; r < 2; ++r) {
-          Packed<SumOf<E>, 8> values;
+          Packed<Sum, 8> values;
 #pragma unroll
-          for (int c = 0; c < 8; ++c) values[c] = sums[16 * run + c / 2 * 4 + 2 * r + c % 2];
+          for (int c = 0; c < 8; ++c) values[c] = sums[sum_at(run, r, c)];
           epilogue.store(rows[r], run_columns, residuals[2 * (run - first) + r], values);
         }
       }
@@ -207,7 +246,7 @@ class Gemm {
   }
 
   // The epilogue has no other waves to hide behind, so all that it reads is asked for before the main loop.
-  static KITCHEN_DEVICE void multiply_tiles(const HopperGemmArgs& args, Shared& shared) {
+  static KITCHEN_DEVICE void multiply_tiles(const Args& args, Shared& shared) {
     const GemmOutput& output = args.output;
     const Epilogue epilogue{output, true};
     const GemmEpilogue<2> pairs{output, true};
@@ -224,10 +263,13 @@ class Gemm {
       }
 
       Sums sums;
+      // Left unset, they would count as live while their scaled copies are.
+#pragma unroll
+      for (int i = 0; i < (kLowRank ? kSums : 0); ++i) sums[i] = 0;
       if constexpr (E == Element::e4m3) {
         accumulate_in_parts(sums, shared, cursor, args.steps);
       } else {
-        accumulate(sums, shared, cursor, args.steps);
+        accumulate<E, false>(sums, shared, cursor, args.steps);
       }
 
       ColumnTerms& terms = shared.terms[group()][turn ^= 1];
@@ -236,30 +278,30 @@ class Gemm {
       store(terms.bias + pair, own.bias);
       store(terms.residual_scale + pair, own.residual_scale);
       group_barrier(group());
-      static_for<3>([&](auto code) KITCHEN_INLINE {
-        constexpr Dtype kOut = Dtype(decltype(code)::value);
-        if (output.dtype != kOut) return;
-        if (output.residual) return finish<kOut, true>(output, sums, rows, terms, first_column);
-        finish<kOut, false>(output, sums, rows, terms, first_column);
-      });
+      if constexpr (kLowRank) {
+        float scaled[kSums];
+        scale(scaled, sums, rows, terms);
+        accumulate<Element::bf16, true>(scaled, shared, cursor, ceil_div(args.rank_bytes, kDepthBytes));
+        finish(output, scaled, {{row, 1.0f}, {row + 8, 1.0f}}, terms, first_column);
+      } else {
+        finish(output, sums, rows, terms, first_column);
+      }
     });
   }
 };
 
 }  // namespace kitchen::hopper
 
-#define KITCHEN_HOPPER_GEMM(element, tile)                                                         \
-  KITCHEN_CLUSTER_KERNEL(gemm_hopper_##element##_##tile, kitchen::hopper::HopperTile::kThreads,    \
-                         kitchen::hopper::HopperTile::kCluster, kitchen::hopper::HopperGemmArgs) { \
-    constexpr kitchen::hopper::HopperTile kTile = kitchen::hopper::kHopperTiles[tile];             \
-    kitchen::hopper::Gemm<kTile, kitchen::Element::element>::run(args);                            \
+#define KITCHEN_HOPPER_TILE(name, element, Args, tile)                                         \
+  KITCHEN_CLUSTER_KERNEL(gemm_hopper_##name##_##tile, kitchen::hopper::HopperTile::kThreads,   \
+                         kitchen::hopper::HopperTile::kCluster, kitchen::hopper::Args) {       \
+    constexpr kitchen::hopper::HopperTile kTile = kitchen::hopper::kHopperTiles[tile];         \
+    kitchen::hopper::Gemm<kTile, kitchen::Element::element, kitchen::hopper::Args>::run(args); \
   }
+#define KITCHEN_HOPPER_GEMM(...) KITCHEN_HOPPER_TILE(__VA_ARGS__, 0) KITCHEN_HOPPER_TILE(__VA_ARGS__, 1)
 
-KITCHEN_HOPPER_GEMM(i8, 0)
-KITCHEN_HOPPER_GEMM(i8, 1)
-KITCHEN_HOPPER_GEMM(e4m3, 0)
-KITCHEN_HOPPER_GEMM(e4m3, 1)
-KITCHEN_HOPPER_GEMM(f16, 0)
-KITCHEN_HOPPER_GEMM(f16, 1)
-KITCHEN_HOPPER_GEMM(bf16, 0)
-KITCHEN_HOPPER_GEMM(bf16, 1)
+KITCHEN_HOPPER_GEMM(i8, i8, HopperGemmArgs)
+KITCHEN_HOPPER_GEMM(low_rank, i8, HopperLowRankArgs)
+KITCHEN_HOPPER_GEMM(e4m3, e4m3, HopperGemmArgs)
+KITCHEN_HOPPER_GEMM(f16, f16, HopperGemmArgs)
+KITCHEN_HOPPER_GEMM(bf16, bf16, HopperGemmArgs)

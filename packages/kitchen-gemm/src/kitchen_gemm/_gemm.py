@@ -13,7 +13,7 @@ MAX_ROW_BYTES = (1 << 24) - 256
 forced_tile = -1
 
 
-def _aligned_rows(matrix: Tensor, rows: int, depth: int) -> tuple[Tensor, int]:
+def aligned_rows(matrix: Tensor, rows: int, depth: int) -> tuple[Tensor, int]:
     """`matrix` with rows that start on 16 bytes and are zero-padded to them, and the bytes between rows."""
     size = matrix.element_size()
     row_bytes = depth * size
@@ -44,14 +44,25 @@ def gemm(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     residual_scale: Tensor | None = None,
+    low_rank: tuple[Tensor, Tensor] | None = None,
+    left_tiled: bool = False,
     right_tiled: bool = False,
     tile: int | None = None,
 ) -> None:
-    """out = residual + (left right^T * scales + bias) * residual_scale. `right` is (N, K)."""
+    """The `product` of `with_any_terms`."""
     n, k = right.shape
     m = out.numel() // n
-    left_rows, left_row_bytes = _aligned_rows(left, m, k)
-    right_rows, right_row_bytes = _aligned_rows(right.contiguous() if right_tiled else right, n, k)
+    left_rows, left_row_bytes = aligned_rows(left, m, k)
+    right_rows, right_row_bytes = aligned_rows(right.contiguous() if right_tiled else right, n, k)
+    rank = low_rank[1].shape[1] if low_rank else 0
+    hidden, hidden_row_bytes = aligned_rows(low_rank[0], m, rank) if low_rank else (None, 0)
+    up, up_row_bytes = aligned_rows(low_rank[1], n, rank) if low_rank else (None, 0)
+    items, residual_scale_bytes = 1, 0
+    if residual_scale is not None:
+        if n > 1 and residual_scale.stride(-1) != 1:
+            residual_scale = residual_scale.contiguous()
+        items = residual_scale.numel() // n
+        residual_scale_bytes = residual_scale.stride(0) * residual_scale.element_size() if items > 1 else 0
     row_scale = column_scale = None
     if scales is not None:
         row_scale, column_scale = _dense_floats(scales[0]), _dense_floats(scales[1])
@@ -65,7 +76,15 @@ def gemm(
         left_row_bytes=left_row_bytes,
         right=right_rows,
         right_row_bytes=right_row_bytes,
+        left_tiled=left_tiled,
         right_tiled=right_tiled,
+        hidden=hidden,
+        hidden_row_bytes=hidden_row_bytes,
+        up=up,
+        up_row_bytes=up_row_bytes,
+        rank_bytes=round_up(2 * rank, 16),
+        items=items,
+        residual_scale_bytes=residual_scale_bytes,
         out=out,
         dtype=DTYPE_CODES.get(out.dtype, 0),  # int32 moves as fp32 does
         row_scale=row_scale,
@@ -75,7 +94,7 @@ def gemm(
         bias=None if bias is None else bias.contiguous(),
         bias_dtype=0 if bias is None else DTYPE_CODES[bias.dtype],
         residual=None if residual is None else residual.contiguous(),
-        residual_scale=None if residual_scale is None else residual_scale.contiguous(),
+        residual_scale=residual_scale,
         residual_scale_dtype=0 if residual_scale is None else DTYPE_CODES[residual_scale.dtype],
         tile=forced_tile if tile is None else tile,
     )

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from kitchen_core._ops.gemm.fp16_linear import is_plain_linear
-from kitchen_core._ops.gemm.terms import with_any_terms
-from kitchen_core._sdk import Gpu, Kernel, every_tile
+from kitchen_core._ops.gemm.terms import are_fused, with_any_terms
+from kitchen_core._sdk import Gpu, Kernel, tiles
+from kitchen_gemm._fp8 import scaled_mm_fp8
 from kitchen_gemm._gemm import MAX_ROW_BYTES, gemm
 
 
@@ -23,31 +24,20 @@ def _int8_gemm(
     residual: Tensor | None,
     residual_scale: Tensor | None,
     weight_tiled: bool,
+    q_tiled: bool,
+    hidden: Tensor | None,
+    up: Tensor | None,
     tile: int | None = None,
 ) -> None:
-    product = partial(gemm, gpu, right_tiled=weight_tiled, tile=tile)
-    with_any_terms(product, out, q, weight, (scale, weight_scale), bias, residual, residual_scale)
+    if q_tiled and not are_fused(out, bias, residual, residual_scale):
+        q, q_tiled = tiles.untiled(q), False
+    product = partial(gemm, gpu, left_tiled=q_tiled, right_tiled=weight_tiled, tile=tile)
+    low_rank = None if hidden is None or up is None else (hidden, up)
+    with_any_terms(product, out, q, weight, (scale, weight_scale), bias, residual, residual_scale, low_rank)
 
 
 def _mm_int8(gpu: Gpu, out: Tensor, a: Tensor, b: Tensor) -> None:
     gemm(gpu, out, a, b.T)
-
-
-def _scaled_mm_fp8(
-    gpu: Gpu,
-    out: Tensor,
-    a: Tensor,
-    b: Tensor,
-    scale_a: Tensor,
-    scale_b: Tensor,
-    bias: Tensor | None,
-    _out_dtype: torch.dtype,
-    tile: int | None = None,
-) -> None:
-    if torch.float8_e5m2 in (a.dtype, b.dtype):
-        # Rare enough to have no kernel of its own. fp16 holds both formats exactly.
-        a, b = a.half(), b.half()
-    gemm(gpu, out, a, b.T, (scale_a, scale_b), bias, tile=tile)
 
 
 def _fp16_linear(
@@ -79,23 +69,27 @@ def _torch_linear_is_faster(
     return is_plain_linear(x, bias, residual) and (gpu.isa == "nvidia" or x.shape[-1] <= 4096)
 
 
+def _tiles(gpu: Gpu, *, wide: bool = False) -> list[dict[str, int]]:
+    return [{"tile": tile} for tile in range(gpu.launchers.WIDE_TILE + (wide and "e4m3" in gpu.elements))]
+
+
 KERNELS = [
     Kernel(
         op="int8_gemm",
         family="INT8 GEMM",
         run=_int8_gemm,
-        needs=("i8",),
+        needs=("i8", "bf16"),
         replayable=True,
-        variants=every_tile,
+        variants=partial(_tiles, wide=True),
     ),
     Kernel(op="mm_int8", family="INT8 GEMM", run=_mm_int8, needs=("i8",)),
     Kernel(
         op="scaled_mm_fp8",
         family="FP8 GEMM",
-        run=_scaled_mm_fp8,
+        run=scaled_mm_fp8,
         declines=_too_deep,
         needs=("f16",),
-        variants=every_tile,
+        variants=_tiles,
     ),
     Kernel(
         op="fp16_linear",
@@ -104,6 +98,7 @@ KERNELS = [
         declines=_fp16_linear_declines,
         torch_is_faster=_torch_linear_is_faster,
         needs=("f16", "bf16"),
-        variants=every_tile,
+        replayable=True,
+        variants=_tiles,
     ),
 ]

@@ -16,6 +16,8 @@ MOST_ROWS = MOST_WIDTH = 1 << 28
 
 _WAVE = 32
 _STRIPE = 64
+# The widest row that the quantizer holds in registers all at once.
+ONE_STEP_WIDTH = MOST_THREADS // (_STRIPE // QUANTIZER_RUN) * SEGMENT
 # Rows share a block only up to this size: in a wider one, more waves wait at each barrier.
 _SHARED_THREADS = 256
 _BLOCKS_PER_MULTIPROCESSOR = 4

@@ -1,11 +1,14 @@
 """Runs the row kernels: the rowwise and ConvRot quantizers, and the norms."""
 
+from collections.abc import Sequence
+from typing import Any
+
 from torch import Tensor
 
-from kitchen_core._ops.quant.activation import ACTIVATIONS, GATED
+from kitchen_core._ops.quant.activation import ACTIVATIONS, GATED, Activation
 from kitchen_core._sdk import DTYPE_CODES, SCALE_FLOOR, Gpu, Kernel
 from kitchen_quant import _plan
-from kitchen_quant._operands import dense, padded, rows_of, trim, widened
+from kitchen_quant._operands import Layout, dense, padded, rows_of, trim, widened
 from kitchen_quant._plan import MOST_ROWS, MOST_WIDTH, NORM_RUN, QUANTIZER_RUN, Plan
 
 _NO_OPERAND = None, (0, 0, 0, 0)
@@ -31,40 +34,40 @@ def _vector(vector: Tensor | None, width: int) -> tuple[Tensor | None, int]:
     ]
 
 
-def quantize_activation(
-    gpu: Gpu,
-    outputs: tuple[Tensor, Tensor],
-    x: Tensor,
-    input_act: str,
-    weight: Tensor | None,
-    eps: float,
-    modulation_scale: Tensor | None,
-    group_size: int,
-    seed: int = 0,
-) -> None:
+def quantize_activation(gpu: Gpu, outputs: tuple[Tensor, Tensor], *args: Any, seed: int = 0) -> None:
     codes, scales = outputs
     if not codes.numel():
         scales.fill_(SCALE_FLOOR)
         return
+    x, act, weight, eps, modulation, group_size, shift, partner, lead, tiled = Activation(*args)
     plan, written = _planned(gpu, codes, QUANTIZER_RUN)
-    width = plan.width
-    gated = input_act in GATED
-    if gated and written is not codes:
+    lead_width = 0 if lead is None else lead.shape[-1]
+    width = plan.width - lead_width
+    halves = act in GATED and partner is None
+    if halves and written is not codes:
         x = padded(x.unflatten(-1, (2, -1)), width).flatten(-2)
-    x, layout = rows_of(x, x.shape, 2 * width if gated else width)
+
+    def operand(tensor: Tensor | None, full: Sequence[int], width: int) -> tuple[Tensor | None, Layout]:
+        return _NO_OPERAND if tensor is None else rows_of(tensor, full, width)
+
+    if modulation is not None and modulation.numel() == codes.shape[-1] != modulation.shape[-1:].numel():
+        modulation = modulation.reshape(-1)
     gpu.launch(
-        "quantize_rows", plan, ACTIVATIONS.index(input_act), group_size, seed, x, layout,
-        *_vector(weight, width), eps, *_vector(modulation_scale, width), written, scales,
+        "quantize_rows", plan, ACTIVATIONS.index(act), group_size, seed,
+        operand(x, x.shape, 2 * width if halves else width), operand(partner, x.shape, width),
+        operand(lead, (*x.shape[:-1], lead_width), lead_width), lead_width, *_vector(weight, width), eps,
+        operand(modulation, codes.shape, plan.width), operand(shift, codes.shape, plan.width),
+        written, tiled, scales,
     )  # fmt: skip
     trim(codes, written)
 
 
 def quantize_rowwise(gpu: Gpu, outputs: tuple[Tensor, Tensor], x: Tensor, seed: int) -> None:
-    quantize_activation(gpu, outputs, x, "none", None, 0.0, None, 1, seed)
+    quantize_activation(gpu, outputs, x, seed=seed)
 
 
 def quantize_convrot(gpu: Gpu, outputs: tuple[Tensor, Tensor], x: Tensor, group_size: int, seed: int) -> None:
-    quantize_activation(gpu, outputs, x, "none", None, 0.0, None, group_size, seed)
+    quantize_activation(gpu, outputs, *Activation(x, group_size=group_size), seed=seed)
 
 
 def _normalize(
@@ -104,10 +107,11 @@ def _convrot_declines(gpu: Gpu, x: Tensor, group_size: int, _seed: int) -> str |
     return _plan.group_too_large(group_size) or too_large(gpu, x)
 
 
-def _activation_declines(
-    gpu: Gpu, x: Tensor, _act: str, _weight: object, _eps: float, _modulation: object, group_size: int
-) -> str | None:
-    return _plan.group_too_large(group_size) or too_large(gpu, x)
+def _activation_declines(gpu: Gpu, *args: Any) -> str | None:
+    call = Activation(*args)
+    if call.normalizes_first and call.x.shape[-1] > _plan.ONE_STEP_WIDTH:
+        return f"the kernel takes this norm over at most {_plan.ONE_STEP_WIDTH} elements"
+    return _plan.group_too_large(call.group_size) or too_large(gpu, call.x)
 
 
 KERNELS = [

@@ -27,7 +27,7 @@ KITCHEN_DEVICE void convolve(const ConvArgs& args) {
   GatherSource<typename Product::LeftStaging> left(args, first_row);
   MatrixSource<typename Product::RightStaging> right(args.weight, first_column, args.depth_bytes);
   Product product;
-  product.accumulate(left, right, right.steps(args.depth_bytes));
+  product.template accumulate < Mma::kHasMatrixUnit&& Tile<2>(left, right, right.steps(args.depth_bytes));
   constexpr Dtype kDtype = E == Element::f16 ? Dtype::f16 : Dtype::bf16;
   product.finish(Epilogue{{args.output, kDtype, args.output.filters % 8 == 0}, args}, first_row,
                  first_column);

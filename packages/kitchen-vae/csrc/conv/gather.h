@@ -51,6 +51,7 @@ struct DepthCursor {
 template <class Staging>
 class GatherSource {
   static constexpr int kPasses = Staging::kPasses, kStepChunks = Staging::kChunksPerRow;
+  static constexpr int kStepBytes = 16 * kStepChunks;
 
  public:
   KITCHEN_DEVICE GatherSource(const ConvArgs& args, int first_row) : args_(args) {
@@ -85,24 +86,34 @@ class GatherSource {
     read();
   }
 
-  KITCHEN_DEVICE void fetch() {
-    if (--steps_left_ == 0) {
-      const i64 bytes = cursor_.advance(args_.leap);
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) windows_[pass] += bytes;
-      land(true);
-    } else {
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) pointers_[pass] += 16 * kStepChunks;
-    }
-    read();
-  }
+  KITCHEN_DEVICE void fetch() { step(0, kStepBytes); }
+
+  // An odd step reads at a constant offset, so the pointers move only on even ones.
+  KITCHEN_DEVICE void fetch_in_pairs(int parity) { step(parity * kStepBytes, parity ? 0 : 2 * kStepBytes); }
 
   KITCHEN_DEVICE Chunk chunk(int pass) const { return stored_[pass]; }
 
  private:
   static KITCHEN_DEVICE u32 taps_below(int count) {
     return (1u << lesser(greater(count, 0), kMostPaddedTaps)) - 1;
+  }
+
+  KITCHEN_DEVICE void step(int offset, int advance) {
+    if (--steps_left_ == 0) {
+      const i64 bytes = cursor_.advance(args_.leap);
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) windows_[pass] += bytes;
+      land(true);
+      move_pointers(-offset);
+    } else {
+      move_pointers(advance);
+    }
+    read(offset);
+  }
+
+  KITCHEN_DEVICE void move_pointers(int bytes) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) pointers_[pass] += bytes;
   }
 
   KITCHEN_DEVICE void land(bool wanted) {
@@ -114,9 +125,9 @@ class GatherSource {
     }
   }
 
-  KITCHEN_DEVICE void read() {
+  KITCHEN_DEVICE void read(int offset = 0) {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) stored_[pass] = load<Chunk>(pointers_[pass]);
+    for (int pass = 0; pass < kPasses; ++pass) stored_[pass] = load<Chunk>(pointers_[pass] + offset);
   }
 
   const ConvArgs& args_;

@@ -1,7 +1,8 @@
 // The epilogue of Hopper's convolution, with the arithmetic of conv/epilogue.h and int8/epilogue.h.
 //
-// It has few waves to hide behind. So it starts its loads before the multiplies, and keeps to few instructions
-// without branches. A lane holds two rows of each product of 64 pixels, and in each row runs of kRun filters.
+// It has few waves to hide behind. So it starts its loads before the multiplies, and keeps to few
+// instructions without branches. A lane holds two rows of each product of 64 pixels, and in each row runs of
+// kRun filters.
 #pragma once
 
 #include "hopper/args.h"
@@ -25,8 +26,10 @@ struct FilterTerms {
 
 // Under an `if`, the compiler would branch around each store and its arithmetic.
 KITCHEN_DEVICE void store_if(bool wanted, void* address, const Chunk& words) {
-  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(int(wanted)),
-               "l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %0, 0; @wanted st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::
+          "r"(int(wanted)),
+      "l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
 
 template <PatchTile Tile, Element E, Dtype Out, bool WithResidual>
@@ -42,15 +45,19 @@ class PatchEpilogue {
     const int filter = lesser(origin.filter + member(), output.filters - 1);
     if constexpr (E == Element::i8) {
       const PatchGrid& grid = args.scaling.grid;
-      patch_scale_ = args.scaling.patch_scales[origin.item], filter_scale_ = args.scaling.filter_scales[filter];
+      patch_scale_ = args.scaling.patch_scales[origin.item],
+      filter_scale_ = args.scaling.filter_scales[filter];
       u32 item = origin.item;
       origin.x = grid.across.take(item) * width, origin.y = grid.down.take(item) * height, origin.item = item;
       height = lesser(origin.y + height, grid.height), width = lesser(origin.x + width, grid.width);
     }
-    if (output.bias) bias_.read(output.bias_dtype, static_cast<const u8*>(output.bias) + filter * size_of(output.bias_dtype));
+    if (output.bias)
+      bias_.read(output.bias_dtype,
+                 static_cast<const u8*>(output.bias) + filter * size_of(output.bias_dtype));
 
     const int pixel = first_pixel + wave_index() % 4 * 16 + lane_index() / 4;
-    const int y = origin.y + (pixel >> args.width_log2), x = origin.x + (pixel & ((1 << args.width_log2) - 1));
+    const int y = origin.y + (pixel >> args.width_log2),
+              x = origin.x + (pixel & ((1 << args.width_log2) - 1));
     const int first_filter = origin.filter + lane_index() % 4 * kRun;
     filters_left_ = output.filters - first_filter;
     const auto locate = [&](u8*(&rows)[kRows], const Volume& volume) KITCHEN_INLINE {
@@ -79,7 +86,8 @@ class PatchEpilogue {
 
   // The group must have finished with `terms` before its last call.
   template <int Sums>
-  KITCHEN_DEVICE void finish(const SumOf<E> (&sums)[kRows / 2][Sums], FilterTerms<Tile.filters>& terms, int group) {
+  KITCHEN_DEVICE void finish(const SumOf<E> (&sums)[kRows / 2][Sums], FilterTerms<Tile.filters>& terms,
+                             int group) {
     if (member() < Tile.filters) {
       terms.biases[member()] = bias_.widen(args_.output.bias_dtype)[0];
       if constexpr (E == Element::i8) terms.scales[member()] = patch_scale_ * filter_scale_;

@@ -72,9 +72,10 @@ inline void quantize_image(const Queue& queue, const ImageArgs& image, Dtype dty
   // Long blocks hide their first copy, and short ones share the work evenly.
   const i64 slot_patches = batch * patches * groups / (2 * queue.hardware().multiprocessors);
   const QuantizerArgs args = {
-      .x = make_tensor_map(queue.driver(), image.x.data, 2 * channels, 2 * kGroupChannels,
-                           {axis(grid.width, image.x.pixel_bytes, grid.patch_width + 2),
-                            axis(grid.height, image.x.row_bytes, grid.patch_height + 2), axis(batch, image.x.batch_bytes)}),
+      .x = make_tensor_map(
+          queue.driver(), image.x.data, 2 * channels, 2 * kGroupChannels,
+          {axis(grid.width, image.x.pixel_bytes, grid.patch_width + 2),
+           axis(grid.height, image.x.row_bytes, grid.patch_height + 2), axis(batch, image.x.batch_bytes)}),
       .affine = image.affine,
       .grid = grid,
       .codes = image.codes,
@@ -82,11 +83,17 @@ inline void quantize_image(const Queue& queue, const ImageArgs& image, Dtype dty
       .padded_width = image.padded_width,
       .pixels = image.pixels,
       .patches = patches,
-      .block_patches = std::getenv("TUNE_PATCHES") ? std::atoi(std::getenv("TUNE_PATCHES")) : int(std::clamp<i64>(slot_patches / 2, 1, 4)),
+      .block_patches = std::getenv("TUNE_PATCHES") ? std::atoi(std::getenv("TUNE_PATCHES"))
+                                                   : int(std::clamp<i64>(slot_patches / 2, 1, 4)),
       .silu = image.silu,
   };
   const std::string kernel = "quantize_hopper" + suffix_of(dtype) + "_" + std::to_string(groups);
-  queue.launch({"quantize_hopper", kernel, {i64(groups) * ceil_div(patches, args.block_patches), batch}, kPatchThreads, kQuantizerSharedBytes}, args);
+  queue.launch({"quantize_hopper",
+                kernel,
+                {i64(groups) * ceil_div(patches, args.block_patches), batch},
+                kPatchThreads,
+                kQuantizerSharedBytes},
+               args);
 }
 
 }  // namespace kitchen::vae::hopper

@@ -77,7 +77,8 @@ inline bool pays_for_int8(const ConvProblem& problem, const Hardware& hardware) 
 
 // A cluster holds a patch, and its size is compiled in.
 inline bool quantizes(i64 batch, int channels, Dtype dtype, const Hardware& hardware) {
-  return hardware.hopper && dtype != Dtype::f32 && batch <= 65535 && (channels == 128 || channels == 256 || channels == 512);
+  return hardware.hopper && dtype != Dtype::f32 && batch <= 65535 &&
+         (channels == 128 || channels == 256 || channels == 512);
 }
 
 }  // namespace kitchen::vae::hopper

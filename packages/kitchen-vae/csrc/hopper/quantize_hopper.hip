@@ -1,7 +1,8 @@
-// The image quantizer in one pass. Hopper has too few vector lanes for its memory to compute each value twice.
+// The image quantizer in one pass. Hopper has too few vector lanes for its memory to compute each value
+// twice.
 //
-// A thread keeps one pixel's group of 64 channels in registers, so the rotation never leaves it. A block holds
-// one group of a patch, and a cluster the whole patch. TMA fetches the next patch meanwhile.
+// A thread keeps one pixel's group of 64 channels in registers, so the rotation never leaves it. A block
+// holds one group of a patch, and a cluster the whole patch. TMA fetches the next patch meanwhile.
 #include "hopper/args.h"
 #include "int8/quantizer.h"
 #include "kitchen/hopper/copy.h"
@@ -33,7 +34,8 @@ KITCHEN_DEVICE float silu_of_twice(float h) {
 KITCHEN_DEVICE void raise_in_block(u32& word, Barrier& done, int rank, u32 value) {
   asm volatile(
       "{ .reg .b32 word, done; mapa.shared::cluster.u32 word, %0, %2; mapa.shared::cluster.u32 done, %1, %2;"
-      "red.async.relaxed.cluster.shared::cluster.mbarrier::complete_tx::bytes.max.u32 [word], %3, [done]; }" ::"r"(detail::shared_address(&word)),
+      "red.async.relaxed.cluster.shared::cluster.mbarrier::complete_tx::bytes.max.u32 [word], %3, [done]; "
+      "}" ::"r"(detail::shared_address(&word)),
       "r"(done.address()), "r"(rank), "r"(value)
       : "memory");
 }
@@ -63,7 +65,8 @@ KITCHEN_DEVICE void quantize(const QuantizerArgs& args, Dtype dtype) {
     for (Barrier& measured : shared.measured) measured.initialize(1);
     publish_barriers();
     copy(0);
-    for (Barrier& measured : shared.measured) measured.arrive_expecting(4 * Groups * kPatchThreads / kWaveSize);
+    for (Barrier& measured : shared.measured)
+      measured.arrive_expecting(4 * Groups * kPatchThreads / kWaveSize);
   }
   if (pixel < kGroupChannels) {
     const Affine<1> affine(args.affine, args.affine.stats, item, 0, first_channel + pixel);
@@ -87,7 +90,8 @@ KITCHEN_DEVICE void quantize(const QuantizerArgs& args, Dtype dtype) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         const int c = channel + i;
-        runs[c / kQuantizerRun][c % kQuantizerRun] = fma(x[i] - shared.means[c], shared.scales[c], shared.biases[c]);
+        runs[c / kQuantizerRun][c % kQuantizerRun] =
+            fma(x[i] - shared.means[c], shared.scales[c], shared.biases[c]);
       }
     }
     if (args.silu) {
@@ -109,16 +113,19 @@ KITCHEN_DEVICE void quantize(const QuantizerArgs& args, Dtype dtype) {
     u32 row = pixel;
     const u32 x = corner.x + args.padded_width.take(row), y = corner.y + row;
     const bool inside = pixel < args.pixels && x < u32(args.grid.width) && y < u32(args.grid.height);
-    const float own = max_magnitude(max_magnitude(largest[0], largest[1]), max_magnitude(largest[2], largest[3]));
+    const float own =
+        max_magnitude(max_magnitude(largest[0], largest[1]), max_magnitude(largest[2], largest[3]));
     const u32 of_wave = __reduce_max_sync(~0u, inside ? bit_cast<u32>(own) : 0);
-    if (lane_index() < Groups) raise_in_block(shared.largest[turn], shared.measured[turn], lane_index(), of_wave);
+    if (lane_index() < Groups)
+      raise_in_block(shared.largest[turn], shared.measured[turn], lane_index(), of_wave);
     shared.measured[turn].wait(0);
 
     const float scale = scale_for(bit_cast<float>(shared.largest[turn])), factor = inside ? 1 / scale : 0;
     const i64 patch = i64(item) * args.patches + first + turn;
     if (pixel == 0 && first_channel == 0) args.scales[patch] = scale;
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) store(shared.codes.at(0, pixel, kRuns - 1 - run), encoded(runs[run], factor));
+    for (int run = 0; run < kRuns; ++run)
+      store(shared.codes.at(0, pixel, kRuns - 1 - run), encoded(runs[run], factor));
     // Through shared memory, so that four lanes write a pixel's 64 bytes together.
     wave_barrier();
     const int first_row = pixel - lane_index() + lane_index() / kRuns, chunk = lane_index() % kRuns;
@@ -133,10 +140,10 @@ KITCHEN_DEVICE void quantize(const QuantizerArgs& args, Dtype dtype) {
 
 }  // namespace
 
-#define KITCHEN_QUANTIZER(dtype, groups)                                                    \
-  extern "C" __global__ __launch_bounds__(kPatchThreads, 2) __cluster_dims__(groups, 1, 1) \
-  void quantize_hopper_##dtype##_##groups(const __grid_constant__ QuantizerArgs args) {    \
-    quantize<groups>(args, Dtype::dtype);                                                   \
+#define KITCHEN_QUANTIZER(dtype, groups)                                                                  \
+  extern "C" __global__ __launch_bounds__(kPatchThreads, 2) __cluster_dims__(                             \
+      groups, 1, 1) void quantize_hopper_##dtype##_##groups(const __grid_constant__ QuantizerArgs args) { \
+    quantize<groups>(args, Dtype::dtype);                                                                 \
   }
 #define KITCHEN_QUANTIZERS(groups) KITCHEN_QUANTIZER(f16, groups) KITCHEN_QUANTIZER(bf16, groups)
 

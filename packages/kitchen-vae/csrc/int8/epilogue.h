@@ -47,7 +47,8 @@ struct Int8Epilogue {
     auto values = Span::widen(plain.output.bias_dtype, columns.bias);
     const auto residual = Span::widen(plain.dtype, fetched);
 #pragma unroll
-    for (int i = 0; i < N; ++i) values[i] = fma(float(sums[i]), row.scale * columns.scales[i], values[i]) + residual[i];
+    for (int i = 0; i < N; ++i)
+      values[i] = fma(float(sums[i]), row.scale * columns.scales[i], values[i]) + residual[i];
     columns.span.write(plain.dtype, row.out, values);
   }
 };

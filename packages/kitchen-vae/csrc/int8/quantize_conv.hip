@@ -91,7 +91,8 @@ KITCHEN_DEVICE QuantizerRun read_run(const FilterArgs& args, Dtype dtype, i64 fi
   } else {
     first += tap / 3 * weight.row_step + tap % 3 * weight.column_step;
 #pragma unroll
-    for (int i = 0; i < kQuantizerRun; ++i) values[i] = load_float(weight.dtype, weight.data, first + i * weight.channel_step);
+    for (int i = 0; i < kQuantizerRun; ++i)
+      values[i] = load_float(weight.dtype, weight.data, first + i * weight.channel_step);
   }
   return values;
 }

@@ -79,6 +79,7 @@ struct type_caster<kitchen::Family> {
              .cache_bytes = rates["cache_bytes"].cast<double>(),
              .step_latency = rates["step_latency"].cast<double>(),
              .shared_bytes = rates["shared_bytes"].cast<int>(),
+             .aliasing_bytes = rates["aliasing_bytes"].cast<int>(),
              .waves = rates["waves"].cast<int>()};
     for (const auto& [element, rate] : dict(source["multiplies"])) {
       value.multiply_adds[int(element.cast<kitchen::Element>())] = rate.cast<double>();
@@ -100,6 +101,7 @@ inline void bind_context(pybind11::module_& module) {
             runtime, is_cuda, device, Hardware{family, multiprocessors},
             [read_image](const std::string& image) { return read_image(image).cast<std::string>(); });
       }))
+      .def("loaded_kernels", &Context::loaded_kernels)
       .def_property(
           "hopper", [](const Context& context) { return context.hardware.hopper; },
           [](Context& context, bool hopper) { context.hardware.hopper = hopper; });

@@ -19,6 +19,7 @@ struct Family {
   double cache_bytes;     // read from L2
   double step_latency;    // clocks: the least that a step takes, which is one trip to memory
   int shared_bytes;       // capacity
+  int aliasing_bytes;     // rows a multiple of this apart crowd into few slices of L2; 0 if none do
   int waves;              // how many fit, with 64 x 64 sums each
 
   bool multiplies(Element element) const { return multiply_adds[int(element)] > 0; }

@@ -7,6 +7,7 @@
 #include <string>
 #include <unordered_map>
 #include <utility>
+#include <vector>
 
 #include "kitchen/host/driver.h"
 #include "kitchen/host/hardware.h"
@@ -42,6 +43,12 @@ class Context {
       driver.allow_shared_bytes(function, launch.large_shared_bytes);
     }
     return functions_[launch.kernel] = function;
+  }
+
+  std::vector<std::string> loaded_kernels() const {
+    std::vector<std::string> names;
+    for (const auto& [name, function] : functions_) names.push_back(name);
+    return names;
   }
 
   Hardware hardware;

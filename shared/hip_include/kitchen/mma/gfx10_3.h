@@ -12,6 +12,7 @@ namespace kitchen {
 
 struct Mma : detail::WholeRowLayout {
   using Right = Chunk;
+  static constexpr bool kHasMatrixUnit = false;
 
   static KITCHEN_DEVICE constexpr int right_row(int slot) { return slot; }
 

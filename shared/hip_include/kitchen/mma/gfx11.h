@@ -7,6 +7,7 @@ namespace kitchen {
 
 struct Mma : detail::WholeRowLayout {
   using Right = Left;
+  static constexpr bool kHasMatrixUnit = true;
 
   // The instruction deals its results to the two halves in turn. This order makes each half's a run.
   static KITCHEN_DEVICE constexpr int right_row(int slot) { return (slot & 1) << 3 | slot >> 1; }

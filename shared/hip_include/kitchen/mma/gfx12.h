@@ -11,6 +11,7 @@ namespace kitchen {
 struct Mma : detail::RdnaLayout {
   using Left = Chunk;
   using Right = Chunk;
+  static constexpr bool kHasMatrixUnit = true;
 
   static KITCHEN_DEVICE constexpr int right_row(int slot) { return slot; }
 

@@ -11,6 +11,7 @@ namespace kitchen {
 struct Mma {
   using Left = Chunk;
   using Right = Chunk;
+  static constexpr bool kHasMatrixUnit = true;
   static constexpr int kLaneRows = 2;
   static constexpr int kLaneColumns = 4;
 

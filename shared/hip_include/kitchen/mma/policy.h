@@ -3,6 +3,7 @@
 // One wave computes sums[row][column] += left[row][:] . right[column][:] on 16 rows and 16 columns. An
 // operand fragment is 16 rows of 32 bytes, whatever the element type. Every policy has:
 //
+//   kHasMatrixUnit                 otherwise a product takes 64 instructions or more, and loops are long
 //   Left, Right                    the fragments
 //   load_left(tile, first, step)   rows `first` to `first + 15` of a SharedTile, bytes 32 * step onward
 //   load_right(tile, first, step)

@@ -179,6 +179,12 @@ KITCHEN_DEVICE u32 pack_bf16(float low, float high) {
   return pick_bytes<2, 3, 6, 7>(round(low), round(high));
 }
 
+// The same in five instructions, where any NaN is one that bf16 holds exactly.
+KITCHEN_DEVICE u32 pack_bf16_tame(float low, float high) {
+  const u32 a = __builtin_bit_cast(u32, low), b = __builtin_bit_cast(u32, high);
+  return pick_bytes<2, 3, 6, 7>(a + 0x7fff + (a >> 16 & 1), b + 0x7fff + (b >> 16 & 1));
+}
+
 // The same in three instructions, for numbers: a tie may go either way, and a NaN may be lost.
 KITCHEN_DEVICE u32 pack_bf16_quickly(float low, float high) {
   return pick_bytes<2, 3, 6, 7>(__builtin_bit_cast(u32, low) + 0x8000,

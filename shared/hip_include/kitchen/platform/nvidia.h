@@ -133,6 +133,7 @@ KITCHEN_DEVICE u32 pack_bf16(float low, float high) {
   return pair;
 }
 
+KITCHEN_DEVICE u32 pack_bf16_tame(float low, float high) { return pack_bf16(low, high); }
 KITCHEN_DEVICE u32 pack_bf16_quickly(float low, float high) { return pack_bf16(low, high); }
 
 constexpr bool kPacksFp8 = __CUDA_ARCH__ >= 890;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <span>
 
 #include "kitchen/host/hardware.h"
 #include "kitchen/tile/shape.h"
@@ -39,11 +40,9 @@ inline double estimated_clocks(const TileShape& tile, const ProductSize& size, c
 }
 
 // The index of the quickest tile. The first wins a tie.
-template <int Count>
-int choose_tile(const TileShape (&tiles)[Count], const ProductSize& size, const Hardware& hardware) {
-  double clocks[Count];
-  for (int i = 0; i < Count; ++i) clocks[i] = estimated_clocks(tiles[i], size, hardware);
-  return int(std::min_element(clocks, clocks + Count) - clocks);
+inline int choose_tile(std::span<const TileShape> tiles, const ProductSize& size, const Hardware& hardware) {
+  const auto clocks = [&](const TileShape& tile) { return estimated_clocks(tile, size, hardware); };
+  return int(std::ranges::min_element(tiles, {}, clocks) - tiles.begin());
 }
 
 // How many rows one launch takes, a multiple of the tile's. A display driver resets the GPU after two

@@ -18,9 +18,14 @@ struct Matrix {
     return {data, 256 * row_bytes, u32(row_bytes), 64, rows};
   }
 
-  // Contiguous tiles of 256 rows and 64 bytes.
+  // Contiguous tiles of 256 rows and 64 bytes. The last ones may have fewer rows: see around().
   static KITCHEN_SHARED_CODE Matrix tiled(const u8* data, int rows, i64 depth_bytes) {
     return {data, 256 * depth_bytes, 64, 256 * 64, rows};
+  }
+
+  // The matrix as it lies in the group of 256 rows that holds row r.
+  KITCHEN_SHARED_CODE Matrix around(unsigned r) const {
+    return {data, group_bytes, row_bytes, lesser(panel_bytes, 64 * lesser(rows - r / 256 * 256, 256u)), rows};
   }
 
   KITCHEN_SHARED_CODE const u8* row(unsigned r) const {

@@ -50,6 +50,9 @@ class MatrixSource {
 
   KITCHEN_DEVICE Chunk chunk(int pass) const { return Format::convert(stored_[pass]); }
 
+ protected:
+  KITCHEN_DEVICE void skip(int steps) { base_ += steps * i64(step_bytes_); }
+
  private:
   KITCHEN_DEVICE void read() {
 #pragma unroll

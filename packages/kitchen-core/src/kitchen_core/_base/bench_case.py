@@ -26,6 +26,8 @@ class Case:
     operations: int = 0
     # Time the host's share of a call instead of the GPU's.
     host: bool = False
+    # A whole model: made once, run with the default backends, and timed with its host's share.
+    whole: bool = False
     show_memory: bool = False
 
     @property

@@ -71,6 +71,14 @@ def raw_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
+def quick_allocator(device_index: int) -> Callable[..., Tensor]:
+    """`empty_strided` on a GPU. The compiler's own takes a third of the time, but only the current device."""
+    if torch._C._cuda_getDevice() == device_index:
+        return torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    place = torch.device("cuda", device_index)
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=place)
+
+
 def schema_parameters(overload: Any) -> list[torch.Argument]:
     return overload._schema.arguments
 

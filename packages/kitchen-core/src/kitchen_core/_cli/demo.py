@@ -14,7 +14,7 @@ from kitchen_core._cli import options
 from kitchen_core._cli.benchmark.baseline import AttentionWatch, about_attention
 from kitchen_core._cli.benchmark.card import quickest_float
 from kitchen_core._cli.block import H3, Block, Widths
-from kitchen_core._engine.calling import recording
+from kitchen_core._engine.recorder import recording
 from kitchen_core._machine import platform
 from kitchen_core._machine.device_option import Subparsers, add_device, chosen_device
 from kitchen_core._machine.platform import Device

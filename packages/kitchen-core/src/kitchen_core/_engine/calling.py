@@ -1,47 +1,17 @@
 """Calls an op: through torch's dispatcher where torch must see it, and else directly."""
 
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 
 from kitchen_core._base.torch_private import torch_is_watching
-from kitchen_core._engine import dispatch, first_use, tuning
+from kitchen_core._engine import dispatch, first_use, recorder, tuning
 from kitchen_core._engine.declaration import LIBRARY, Declaration
+from kitchen_core._engine.replay import replayed
 from kitchen_core._engine.signature import is_plain
 from kitchen_core._machine import launch_trace
-
-
-class Call(NamedTuple):
-    op: Declaration
-    args: Sequence[Any]
-    choice: dispatch.Choice
-
-
-class _Recorder(threading.local):
-    calls: list[Call] | None = None
-    dry = False
-
-
-_recorder = _Recorder()
-
-
-@contextmanager
-def recording(*, dry: bool = False) -> Iterator[list[Call]]:
-    """Collect this thread's op calls. If `dry`, they run nothing and return unwritten outputs."""
-    previous = _recorder.calls, _recorder.dry
-    calls: list[Call] = []
-    _recorder.calls, _recorder.dry = calls, dry
-    try:
-        yield calls
-    finally:
-        _recorder.calls, _recorder.dry = previous
-
-
-def is_recording() -> bool:
-    return _recorder.calls is not None
 
 
 class Op(Declaration):
@@ -49,7 +19,7 @@ class Op(Declaration):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        LIBRARY.impl(self.name, self._check_and_run, "CompositeExplicitAutograd")
+        LIBRARY.impl(self.name, partial(replayed, self._check_and_run), "CompositeExplicitAutograd")
         torch.library.register_fake(self.overload, self._fake, lib=LIBRARY)
         if not self.written:
             torch.library.register_autograd(self.overload, self._backward, lib=LIBRARY)
@@ -85,15 +55,15 @@ class Op(Declaration):
         choice = dispatch.choose(self, args)
         outputs = self.outputs(*args)
         gpu, kernel = choice.gpu, choice.kernel
-        if gpu and kernel and kernel.family in gpu.untrusted and not _recorder.dry:
+        if gpu and kernel and kernel.family in gpu.untrusted and not recorder.current.dry:
             first_use.check(gpu, kernel.family)
             choice = dispatch.choose(self, args)
         if trace := launch_trace.current.trace:
             trace.outputs += self.results(outputs, args)
             trace.replayable &= bool(choice.kernel and choice.kernel.replayable)
-        if _recorder.calls is not None:
-            _recorder.calls.append(Call(self, args, choice))
-            if _recorder.dry:
+        if recorder.current.calls is not None:
+            recorder.current.calls.append(recorder.Call(self, args, choice))
+            if recorder.current.dry:
                 return outputs
         if self._nothing_to_write(outputs, args):
             return outputs

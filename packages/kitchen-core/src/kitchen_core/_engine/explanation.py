@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kitchen_core._base.checks import refuse
-from kitchen_core._engine.calling import recording
+from kitchen_core._engine.recorder import recording
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What a call looks like: all that its checks, its backend and its launches depend on."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from kitchen_core._machine import platform
 # No kernel asks more of an address.
 _ALIGNMENT = 16
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_SCALARS = frozenset({type(None), bool, int, float, str, torch.dtype})
+_SCALARS = frozenset({bool, int, float, str, torch.dtype})
 
 
 def is_plain(value: Any, grad_enabled: bool) -> bool:
@@ -21,25 +21,27 @@ def is_plain(value: Any, grad_enabled: bool) -> bool:
 
 
 def signature(function: Hashable, args: Iterable[Any]) -> tuple[Hashable, ...] | None:
-    """A key for caches. None unless the arguments are plain tensors on a GPU, scalars, and lists of those."""
-    key: list[Any] = [function, selection.override.backend, selection.priority, selection.disabled]
-    key += dispatch.failures, tuning.current.table
-    return tuple(key) if _describe(args, key, torch.is_grad_enabled()) else None
+    """A key for caches. None unless the arguments are plain tensors, scalars, and lists of those."""
+    key: list[Any] = [
+        function, selection.override.backend, selection.priority, selection.disabled, dispatch.failures,
+        tuning.current.table, platform.current,
+    ]  # fmt: skip
+    return tuple(key) if _describe(args, key, torch.is_grad_enabled(), platform.current.place_of) else None
 
 
-def _describe(values: Iterable[Any], key: list[Any], grad_enabled: bool) -> bool:
+def _describe(values: Iterable[Any], key: list[Any], grad: bool, place_of: Callable[[Tensor], Any]) -> bool:
     for value in values:
-        kind = type(value)
-        if kind in _SCALARS:
+        if value is None:
+            key.append(None)
+        elif (kind := type(value)) in _SCALARS:
             key += kind, value  # 256.0 equals 256, but fails a check that 256 passes.
-        elif is_plain(value, grad_enabled):
-            device = platform.current.device_of(value)
-            if device is None:
+        elif kind in _PLAIN_TYPES:
+            if (grad and value.requires_grad) or value.is_neg() or value.layout is not torch.strided:
                 return False
-            key.append((device, value.dtype, value.shape, value.stride(), value.data_ptr() % _ALIGNMENT))
+            key += place_of(value), value.dtype, value.shape, value.stride(), value.data_ptr() % _ALIGNMENT
         elif isinstance(value, (tuple, list)):
             key += kind, len(value)
-            if not _describe(value, key, grad_enabled):
+            if not _describe(value, key, grad, place_of):
                 return False
         else:
             return False

@@ -88,13 +88,16 @@ def lookup(op: Declaration, device: Device, args: Sequence[Any]) -> Tuned | None
 def torch_wins(op: str, *args: Any) -> bool:
     """Whether what a stock model runs in place of this call was timed, and is quicker."""
     device = None if torch.compiler.is_compiling() else platform.current.device_of(args[0])
-    tuned = device and lookup(declared[op], device, args)
+    tuned = lookup(declared[op], device, args) if device else None
     return tuned is not None and tuned.loses_to("torch")
 
 
-def torch_always_wins(layer: str, device: Device) -> bool:
-    """The same for a `Problem.layer`, at every amount that was timed."""
-    timed = [tuned for key, tuned in current.table.on(device).items() if key.startswith(f"{layer} ~")]
+def torch_always_wins(layer: str, weight: torch.Tensor) -> bool:
+    """The same for a `Problem.layer`, at every amount timed. A weight on the host is bound for a GPU."""
+    machine = platform.current
+    device = machine.device_of(weight) or next(iter(machine.devices()), None)
+    entries = current.table.on(device) if device else {}
+    timed = [tuned for key, tuned in entries.items() if key.startswith(f"{layer} ~")]
     return bool(timed) and all(tuned.loses_to("torch") for tuned in timed)
 
 

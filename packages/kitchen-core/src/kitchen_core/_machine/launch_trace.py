@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -32,3 +33,11 @@ def tracing() -> Iterator[Trace]:
         yield current.trace
     finally:
         current.trace = previous
+
+
+def scratch(like: Tensor, size: int) -> Tensor:
+    """Bytes on that tensor's device for a kernel's own use. A replay allocates them anew."""
+    memory = like.new_empty(size, dtype=torch.uint8)
+    if current.trace:
+        current.trace.outputs.append(memory)
+    return memory

@@ -8,11 +8,12 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 
-from kitchen_core._base.torch_private import raw_stream
+from kitchen_core._base.torch_private import quick_allocator, raw_stream
 from kitchen_core._machine.runtime import loaded_runtime
 
 
@@ -51,6 +52,13 @@ class Platform:
     def device_of(self, tensor: torch.Tensor) -> Device | None:
         """The GPU that holds `tensor`, or None on a device that can have no kernels."""
         return self._device(tensor.get_device()) if tensor.is_cuda else None
+
+    # Tells apart tensors that differ in `device_of`, at less cost.
+    place_of: Callable[[torch.Tensor], Any] = attrgetter("device")
+
+    def allocator(self, device: Device) -> Callable[..., torch.Tensor]:
+        """Makes an empty tensor there from its shape, strides and dtype. For use at once."""
+        return quick_allocator(device.index)
 
     def torch_device(self, device: Device) -> torch.device:
         return torch.device("cuda", device.index)

@@ -48,7 +48,7 @@ class Kernel:
     torch_is_faster: Callable[..., bool] | None = None
     # The element types that its device code multiplies, as shared/cmake/targets.json names them.
     needs: Collection[str] = ()
-    # Whenever `run` hands its launchers only the tensors that it was given, it does nothing but launch.
+    # Whenever `run` hands its launchers only the tensors that it was given and `scratch`, it only launches.
     replayable: bool = False
     # variants(gpu) lists keyword arguments of `run` that force the device kernels which models get and tiny
     # samples do not. A check runs every sample under each, and the tuner picks one: each takes any call.
@@ -57,11 +57,6 @@ class Kernel:
 
 def describe_variant(variant: Mapping[str, Any]) -> str:
     return ", ".join(f"{name} {value}" for name, value in variant.items())
-
-
-def every_tile(gpu: "Gpu") -> list[dict[str, int]]:
-    """The variants of a `run` that takes an index into its launchers' tiles."""
-    return [{"tile": tile} for tile in range(gpu.launchers.PORTABLE_TILES)]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -178,6 +173,11 @@ class Gpu:
     def hopper(self) -> bool:
         """Whether Hopper's own loops may run."""
         return self._context.hopper
+
+    @property
+    def loaded_kernels(self) -> list[str]:
+        """The names of those that have been launched."""
+        return self._context.loaded_kernels()
 
     def launch(self, launcher: str, /, *args: Any, **fields: Any) -> Any:
         """Call a launcher on the device's current stream. Tensors, and None, become addresses.

@@ -39,6 +39,11 @@ class Report:
         """Keep a result, and return its lines."""
         self.results.append(result)
         lines = [self._line(result, name, timing) for name, timing in result.timings.items()]
+        if found := result.profile:
+            lines.append(
+                f"  Kitchen keeps the GPU busy for {found.busy_ms:.1f} ms, {found.outside:.1%} of it outside "
+                f"its kernels; the longest launch takes {found.longest_launch_ms:.1f} ms"
+            )
         for name, reason in result.skipped.items():
             verdict = "FAILED" if name == KITCHEN and result.failed else "skipped"
             lines.append(f"  {name:<10} {verdict}: {reason}")
@@ -79,6 +84,7 @@ class Report:
             },
             "speedups": result.speedups(),
             "skipped": result.skipped,
+            "profile": result.profile and result.profile._asdict(),
         }
 
     def _line(self, result: Result, name: str, timing: Timing) -> str:

@@ -4,6 +4,7 @@ import statistics
 from dataclasses import dataclass, field
 
 from kitchen_core._base.bench_case import Case
+from kitchen_core._cli.benchmark.profile import Profile
 
 KITCHEN, PEER, PORTABLE = "kitchen", "peer", "portable"
 
@@ -37,6 +38,8 @@ class Result:
     skipped: dict[str, str] = field(default_factory=dict)
     # Each of Kitchen's ops that ran, and its backend.
     backends: dict[str, str] = field(default_factory=dict)
+    # Of Kitchen, for a whole model.
+    profile: Profile | None = None
     # One of Kitchen's ops raised.
     failed: bool = False
 

@@ -1,5 +1,6 @@
 """Runs cases on one GPU, beside the peer where it is installed."""
 
+import gc
 import importlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -44,14 +45,18 @@ def run_on(
         peer, about_peer = (
             (None, "left out") if PEER in without else stack.enter_context(peer_on(card.device))
         )
-        # The kernel is timed even where PyTorch is the default. With no kernels, each case gives its reason.
-        with suppress(kitchen_core.BackendNotFoundError):
-            stack.enter_context(kitchen_core.use_backend(card.device.backend))
         report = Report(card, about_peer, rounds)
         print(report.heading(), flush=True)
         for number, case in enumerate(cases, 1):
             print(f"[{number}/{len(cases)}] {case.name}", flush=True)
-            result = measure(case, _functions(case, peer, without, portable), card, rounds)
+            with ExitStack() as forcing:
+                # A kernel is timed even where PyTorch is the default. With none, each case gives its reason.
+                if not case.whole:
+                    with suppress(kitchen_core.BackendNotFoundError):
+                        forcing.enter_context(kitchen_core.use_backend(card.device.backend))
+                result = measure(case, _functions(case, peer, without, portable), card, rounds)
+            if case.whole:
+                gc.collect()  # A model's modules refer to themselves.
             card.release_memory()
             print(report.add(result), flush=True)
     print(report.summary(), flush=True)

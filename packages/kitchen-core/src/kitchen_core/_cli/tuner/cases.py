@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -62,12 +63,28 @@ def _attention(op: str, _default: torch.dtype, dim: int, name: str, heads: int, 
     )
 
 
+def _fp16_conv3d(_default: torch.dtype, filters: int, channels: int, *rest: Any) -> Case:
+    frames, rows, columns, name, *extents = rest
+    taps = frames, rows, columns
+
+    def inputs() -> tuple[Tensor, ...]:
+        padded = (extent + count - 1 for extent, count in zip(extents, taps, strict=True))
+        shapes = (1, *padded, channels), (filters, *taps, channels)
+        x, weight = (normal(*shape, dtype=getattr(torch, name)).movedim(-1, 1) for shape in shapes)
+        return x, weight * weight[0].numel() ** -0.5, x.new_ones(filters)
+
+    if len(extents) != 3:
+        raise ValueError
+    return _case(inputs, lambda library, *args: library.fp16_conv3d(*args))
+
+
 _case = partial(Case, "tune", "")
 # Each takes the card's 16-bit dtype, then a problem's sizes and amounts.
 MAKERS: dict[str, Callable[..., Case]] = {
     "int8_gemm": _int8_gemm,
     "scaled_mm_fp8": _scaled_mm_fp8,
     "fp16_linear": _fp16_linear,
+    "fp16_conv3d": _fp16_conv3d,
     "attention": partial(_attention, "attention"),
     "int8_attention": partial(_attention, "int8_attention"),
 }

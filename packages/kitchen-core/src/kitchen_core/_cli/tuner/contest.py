@@ -47,7 +47,8 @@ def contest(problem: Problem, card: Card, peer: ModuleType | None, rounds: int) 
         return tuning.following(table)(ours)
 
     listed = choice.kernel.variants(choice.gpu) if choice.kernel.variants else ()
-    variants = {KITCHEN: {}} | {describe_variant(variant): dict(variant) for variant in listed if variant}
+    variants: dict[str, dict[str, Any]] = {KITCHEN: {}}
+    variants |= {describe_variant(variant): dict(variant) for variant in listed if variant}
     with kitchen_core.use_backend(device.backend):
         functions = {name: forced(variant) for name, variant in variants.items()}
         left_out = _giving_other_bits(functions, make_inputs(case, card, seed=0))

@@ -50,6 +50,14 @@ def check_inputs(
     check_mask(op, mask, (batch, heads, rows, keys), device)
 
 
+def strides_like(q: Tensor) -> tuple[int, ...]:
+    """Of a dense result whose heads lie side by side if q's do."""
+    _, heads, rows, channels = q.shape
+    if heads > 1 and q.stride(1) < q.stride(2):
+        return rows * heads * channels, channels, heads * channels, 1
+    return heads * rows * channels, rows * channels, channels, 1
+
+
 def new_lse(like: Tensor, shape: Sequence[int], return_lse: bool) -> Tensor:
     """For a result of `shape`. An op always returns one, which is empty unless it was asked for."""
     return like.new_empty((shape[0], shape[1], shape[2] if return_lse else 0), dtype=torch.float32)

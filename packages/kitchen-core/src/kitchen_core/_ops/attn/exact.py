@@ -9,11 +9,20 @@ from torch import Tensor
 
 from kitchen_core._base.torch_private import torch_is_watching
 from kitchen_core._engine import dispatch
-from kitchen_core._engine.calling import Op, is_recording
+from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
+from kitchen_core._engine.recorder import is_recording
+from kitchen_core._engine.replay import replayed
 from kitchen_core._engine.signature import signature
-from kitchen_core._ops.attn.arguments import INPUTS, check_inputs, new_lse, problem, with_defaults
+from kitchen_core._ops.attn.arguments import (
+    INPUTS,
+    check_inputs,
+    new_lse,
+    problem,
+    strides_like,
+    with_defaults,
+)
 from kitchen_core._ops.attn.exact_fused import attend_fused, torch_has_a_kernel
 from kitchen_core._ops.attn.exact_reference import attend_in_pieces
 
@@ -23,20 +32,12 @@ _MOST_SIGNATURES = 1024
 _left_to_torch: dict[Hashable, bool] = {}
 
 
-def _strides(q: Tensor) -> tuple[int, ...]:
-    """Of the result."""
-    _, heads, rows, channels = q.shape
-    if heads > 1 and q.stride(1) < q.stride(2):
-        return rows * heads * channels, channels, heads * channels, 1
-    return heads * rows * channels, rows * channels, channels, 1
-
-
 def _outputs(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty_strided(q.shape, _strides(q)), new_lse(q, q.shape, rest[-1])
+    return q.new_empty_strided(q.shape, strides_like(q)), new_lse(q, q.shape, rest[-1])
 
 
 def _by_torch(q: Tensor, *rest: Any) -> Tensor:
-    out, strides = attend_fused(q, *rest), _strides(q)
+    out, strides = attend_fused(q, *rest), strides_like(q)
     if out.stride() == strides:
         return out
     if all(a == b or n == 1 for a, b, n in zip(strides, out.stride(), q.shape, strict=True)):
@@ -47,7 +48,7 @@ def _by_torch(q: Tensor, *rest: Any) -> Tensor:
 def _reference(outputs: tuple[Tensor, Tensor], *args: Any) -> None:
     if torch_has_a_kernel(*args):
         # A copy would add half to the time of a cross-attention.
-        outputs[0].set_(_by_torch(*args))
+        outputs[0].set_(_by_torch(*args))  # type: ignore[call-overload]
     else:
         attend_in_pieces(*outputs, *args[:-1])
 
@@ -122,5 +123,5 @@ def attention(
     args = q, k, v, scale, mask, bool(is_causal), bool(return_lse)
     if _is_left_to_torch(args):
         return _by_torch(*args)
-    out, lse = ATTENTION(*args)
+    out, lse = replayed(ATTENTION, *args)
     return (out, lse) if return_lse else out

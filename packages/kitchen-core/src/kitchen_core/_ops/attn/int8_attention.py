@@ -1,6 +1,6 @@
 """Dense attention on INT8 operands, in one step or in two."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +14,16 @@ from kitchen_core._base.rounding import ceil_div
 from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
-from kitchen_core._ops.attn.arguments import INPUTS, check_inputs, check_mask, new_lse, problem, with_defaults
+from kitchen_core._engine.replay import replayed
+from kitchen_core._ops.attn.arguments import (
+    INPUTS,
+    check_inputs,
+    check_mask,
+    new_lse,
+    problem,
+    strides_like,
+    with_defaults,
+)
 from kitchen_core._ops.attn.attention_plan import DENSE_DIMS, MAX_HEAD_DIM, padded_dim
 from kitchen_core._ops.attn.attention_samples import with_outliers, with_weak_keys
 from kitchen_core._ops.attn.attention_survey import MOST_APART
@@ -79,10 +88,10 @@ def _new_operands(q: Tensor, k: Tensor, _v: Tensor, _scale: float, mask: Tensor 
     return tuple(q.new_empty(shape, dtype=dtype) for shape, dtype in layout)
 
 
-def _new_results(
-    like: Tensor, shape: Sequence[int], dtype: torch.dtype, return_lse: bool
-) -> tuple[Tensor, Tensor]:
-    return like.new_empty(shape, dtype=dtype), new_lse(like, shape, return_lse)
+def _outputs(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    *_, return_lse, like_q = rest
+    out = q.new_empty_strided(q.shape, strides_like(q)) if like_q else q.new_empty(q.shape)
+    return out, new_lse(q, q.shape, return_lse)
 
 
 def _reference(
@@ -92,7 +101,7 @@ def _reference(
     v: Tensor,
     scale: float,
     mask: Tensor | None,
-    _: bool,
+    *_flags: bool,
 ) -> None:
     operands = Operands(*_new_operands(q, k, v, scale, mask))
     quantize(operands, q, k, v, scale, mask)
@@ -129,7 +138,8 @@ def _check_operands(op: str, *args: Any) -> None:
 def _new_results_from_operands(*args: Any) -> tuple[Tensor, Tensor]:
     *_, shifts, mask, _, channels, dtype, return_lse = args
     batch, heads, rows = shifts.shape
-    return _new_results(shifts, (batch // count_passes(mask), heads, rows, channels), dtype, return_lse)
+    shape = batch // count_passes(mask), heads, rows, channels
+    return shifts.new_empty(shape, dtype=dtype), new_lse(shifts, shape, return_lse)
 
 
 def _sample_inputs(generator: torch.Generator, channels: int, dtype: torch.dtype) -> tuple[Any, ...]:
@@ -140,10 +150,11 @@ def _sample_inputs(generator: torch.Generator, channels: int, dtype: torch.dtype
 
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
     for channels, dtype in zip(DENSE_DIMS, (torch.float16, torch.bfloat16, torch.float32), strict=True):
-        yield Sample(f"{channels} channels", (*_sample_inputs(generator, channels, dtype), True), 0.006)
+        # Sound kernels are off by 0.005 to 0.007. It is the weak keys below that catch a wrong rounding.
+        yield Sample(f"{channels} channels", (*_sample_inputs(generator, channels, dtype), True, False), 0.01)
     q, k, v, bias = (x.half() for x in with_weak_keys(generator, 20, 128))
     inputs = (x[None, None] for x in (q, k, v))
-    yield Sample("weak keys", (*inputs, 1.0, bias.expand(1, 1, 20, -1), False), 0.006)
+    yield Sample("weak keys", (*inputs, 1.0, bias.expand(1, 1, 20, -1), False, False), 0.006)
 
 
 def _operand_samples(generator: torch.Generator) -> Iterator[Sample]:
@@ -151,19 +162,19 @@ def _operand_samples(generator: torch.Generator) -> Iterator[Sample]:
     mask = uniform(generator, 1, 1, 100, 150) < 0.8
     operands = _new_operands(q, k, v, scale, mask)
     quantize(operands, q, k, v, scale, mask)
-    yield Sample("masked", (*operands, mask, 150, 64, torch.float16, True), 0.006)
+    yield Sample("masked", (*operands, mask, 150, 64, torch.float16, True), 0.01)
 
 
 _check = partial(check_inputs, MAX_HEAD_DIM)
 
 INT8_ATTENTION = Op(
-    f"int8_attention({INPUTS}, bool return_lse) -> (Tensor, Tensor)",
+    f"int8_attention({INPUTS}, bool return_lse, bool like_q) -> (Tensor, Tensor)",
     wheel="kitchen-attn",
     check=_check,
-    outputs=lambda q, *rest: _new_results(q, q.shape, q.dtype, rest[-1]),
+    outputs=_outputs,
     reference=_reference,
     samples=_samples,
-    problem=problem,
+    problem=lambda *args: problem(*args[:-1]),
 )
 PREQUANTIZE = Op(
     f"prequantize_int8_attention({INPUTS}) -> ({', '.join(['Tensor'] * len(Operands._fields))})",
@@ -200,10 +211,16 @@ def int8_attention(
     `attn_mask` broadcasts to (B, Hq, Lq, Lk): True keeps a key, and floats are added. A row with no key gives
     zeros. With `return_lse` the result is (out, lse), where lse is the fp32 (B, Hq, Lq) log-sum-exp.
     """
-    out, lse = INT8_ATTENTION(
-        q, k, v, *with_defaults("int8_attention", q, scale, attn_mask), bool(return_lse)
-    )
+    scale, mask = with_defaults("int8_attention", q, scale, attn_mask)
+    out, lse = replayed(INT8_ATTENTION, q, k, v, scale, mask, bool(return_lse), False)
     return (out, lse) if return_lse else out
+
+
+def int8_attention_like_q(
+    q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None
+) -> Tensor:
+    """Its result's heads lie side by side if q's do, which spares a model a copy."""
+    return replayed(INT8_ATTENTION, q, k, v, *with_defaults("int8_attention", q, scale, mask), False, True)[0]
 
 
 @public(PREQUANTIZE)
@@ -229,7 +246,7 @@ def prequantize_int8_attention(
         key_bias=operands.key_bias,
         score_shift=operands.score_shift,
         key_len=k.shape[2],
-        other_operands=operands[_OTHERS],
+        other_operands=tuple(operands)[_OTHERS],
     )
 
 

@@ -189,8 +189,8 @@ def _samples(generator: torch.Generator) -> Iterator[Sample]:
         qkv = normal(generator, rows, 3 * 64)
         qkv[9, 128:] *= 20
         chunks, freqs = list(qkv.to(dtype).split(128)), normal(generator, rows, pairs, 2, 2) / 2
-        given = (None, None) if rows > 128 else (weight[None] / 8, weight[None] / 127)
-        call = Call(freqs, chunks, rows, 1, weight, weight, *given, 1e-6, True, None, None)
+        kmean, vscale = (None, None) if rows > 128 else (weight[None] / 8, weight[None] / 127)
+        call = Call(freqs, chunks, rows, 1, weight, weight, kmean, vscale, 1e-6, True, None, None)
         yield Sample(f"{dtype}, {rows} rows, {pairs} pairs", (*call, *options), 0.025)
 
 

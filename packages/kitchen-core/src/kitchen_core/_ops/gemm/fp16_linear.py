@@ -11,6 +11,7 @@ from kitchen_core._base.problem import Described
 from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
+from kitchen_core._engine.replay import replayed
 from kitchen_core._ops.common import codes, draws, forms
 from kitchen_core._ops.gemm import products
 from kitchen_core._ops.gemm.terms import check_output_terms, fitted_terms
@@ -89,4 +90,4 @@ def fp16_linear(
     terms = fitted_terms(x, bias, residual, residual_scale)
     if getattr(x, "dtype", None) == getattr(weight, "dtype", None) == torch.float64:
         return FP16_LINEAR(x.float(), weight.float(), *terms).double()
-    return FP16_LINEAR(x, weight, *terms)
+    return replayed(FP16_LINEAR, x, weight, *terms)

@@ -1,6 +1,7 @@
 """INT8 linear layers: the activation quantizer, then the GEMM. Each half finds its own backend."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,13 +13,12 @@ from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
 from kitchen_core._engine.replay import replayed
-from kitchen_core._ops.common import codes, draws, forms
+from kitchen_core._ops.common import codes, draws, forms, tiles
 from kitchen_core._ops.gemm import products
 from kitchen_core._ops.gemm.terms import check_output_terms, fitted_terms
-from kitchen_core._ops.quant.activation import QUANTIZE_ACTIVATION, activated_width
+from kitchen_core._ops.quant.activation import NORMS, QUANTIZE_ACTIVATION, Activation, check_has_weight
 
-_INT8 = (torch.int8,)
-_TILE_ROWS, _TILE_DEPTH = 256, 64
+_INT8, _BF16 = (torch.int8,), (torch.bfloat16,)
 
 
 def _check_layer(
@@ -37,17 +37,26 @@ def _check_layer(
     checks.tensor(name, "weight", weight, _INT8, ndim=2, device=device)
     products.check_depth(name, "weight", weight, 1, depth)
     n = weight.shape[0]
-    if weight_tiled and (n % _TILE_ROWS or depth % _TILE_DEPTH):
-        allowed = f"a multiple of ({_TILE_ROWS}, {_TILE_DEPTH}) when weight_tiled is set"
+    if weight_tiled and (n % tiles.ROWS or depth % tiles.DEPTH):
+        allowed = f"a multiple of ({tiles.ROWS}, {tiles.DEPTH}) when weight_tiled is set"
         checks.refuse(name, "weight", f"of shape {tuple(weight.shape)}", allowed)
     products.check_scale(name, "weight_scale", weight_scale, n, device)
     check_output_terms(name, (*x.shape[:-1], n), out_dtype, device, bias, residual, residual_scale)
 
 
-def _check(name: str, q: Tensor, scale: Tensor, *layer: object) -> None:
+def _check(name: str, q: Tensor, scale: Tensor, *rest: Any) -> None:
+    *layer, q_tiled, hidden, up = rest
     codes.check_rows(name, "q", q, _INT8)
     checks.tensor(name, "scale", scale, (torch.float32,), shape=(*q.shape[:-1], 1), device=q.device)
-    _check_layer(name, q, q.shape[-1], *layer)  # type: ignore[arg-type]
+    _check_layer(name, q, q.shape[-1], *layer)
+    if q_tiled and (q.shape[-1] % tiles.DEPTH or not q.is_contiguous()):
+        allowed = f"contiguous and a multiple of {tiles.DEPTH} wide, since it is tiled"
+        checks.refuse(name, "q", f"of shape {tuple(q.shape)}", allowed)
+    if hidden is not None or up is not None:
+        checks.tensor(name, "hidden", hidden, _BF16, ndim=q.ndim, device=q.device)
+        rank = max(1, hidden.shape[-1])
+        checks.tensor(name, "hidden", hidden, _BF16, shape=(*q.shape[:-1], rank))
+        checks.tensor(name, "up", up, _BF16, shape=(len(layer[0]), rank), device=q.device)
 
 
 def _outputs(
@@ -73,23 +82,30 @@ def _reference(
     residual: Tensor | None,
     residual_scale: Tensor | None,
     weight_tiled: bool,
+    q_tiled: bool,
+    hidden: Tensor | None,
+    up: Tensor | None,
 ) -> None:
-    if weight_tiled:
-        n, k = weight.shape
-        tiles = weight.reshape(n // _TILE_ROWS, k // _TILE_DEPTH, _TILE_ROWS, _TILE_DEPTH)
-        weight = tiles.transpose(1, 2).reshape(n, k)
-    products.reference(out, q, weight, (scale, weight_scale), bias, residual, residual_scale)
+    q, weight = tiles.untiled(q) if q_tiled else q, tiles.untiled(weight) if weight_tiled else weight
+    low_rank = None if hidden is None or up is None else (hidden, up)
+    products.reference(out, q, weight, (scale, weight_scale), bias, residual, residual_scale, low_rank)
 
 
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
-    q = torch.randint(-127, 128, (37, 528), generator=generator, dtype=torch.int8)
-    weight = torch.randint(-127, 128, (40, 528), generator=generator, dtype=torch.int8)
-    scale = draws.uniform(generator, 37, 1) / 127
-    weight_scale, bias = draws.uniform(generator, 2, 40)
-    yield Sample("bias", (q, scale, weight, weight_scale, bias, torch.bfloat16, None, None, False), 1e-3)
-    yield Sample(
-        "one row", (q[:1], scale[:1], weight, weight_scale, None, torch.float32, None, None, False), 1e-6
-    )
+    def sample(
+        label: str, m: int, k: int, n: int, dtype: torch.dtype, rank: int = 0, gated: bool = False
+    ) -> Sample:
+        q, weight = (torch.randint(-127, 128, (r, k), generator=generator, dtype=torch.int8) for r in (m, n))
+        scale = draws.uniform(generator, m, 1) / 127 / k**0.5
+        weight_scale, bias, gate = draws.uniform(generator, 3, n)
+        terms = (draws.normal(generator, m, n).to(dtype), gate) if gated else (None, None)
+        low_rank = (draws.normal(generator, r, rank).bfloat16() if rank else None for r in (m, n))
+        args = (q, scale, weight, weight_scale, bias, dtype, *terms, False, k % tiles.DEPTH == 0, *low_rank)
+        return Sample(label, args, 1e-6 if dtype == torch.float32 else 1e-3)
+
+    yield sample("bias", 37, 272, 40, torch.bfloat16)
+    yield sample("one row", 1, 528, 40, torch.float32)
+    yield sample("low rank", 20, 128, 32, torch.bfloat16, rank=24, gated=True)
 
 
 def _problem(q: Tensor, _scale: Tensor, weight: Tensor, *_: object) -> Described:
@@ -98,7 +114,8 @@ def _problem(q: Tensor, _scale: Tensor, weight: Tensor, *_: object) -> Described
 
 INT8_GEMM = Op(
     "int8_gemm(Tensor q, Tensor scale, Tensor weight, Tensor weight_scale, Tensor? bias, "
-    "ScalarType out_dtype, Tensor? residual, Tensor? residual_scale, bool weight_tiled) -> Tensor",
+    "ScalarType out_dtype, Tensor? residual, Tensor? residual_scale, bool weight_tiled, bool q_tiled, "
+    "Tensor? hidden, Tensor? up) -> Tensor",
     "kitchen-gemm",
     _check,
     _outputs,
@@ -127,15 +144,9 @@ def _linear(
 ) -> Tensor:
     if convrot and group_size == 1:
         checks.refuse(name, "convrot_groupsize", 1, "a power of 4 of at least 4")
-    eps = norm_eps if input_act == "rms_norm" else 0.0
-    quantizer = (
-        x,
-        input_act,
-        forms.as_float(norm_weight),
-        eps,
-        modulation_scale,
-        group_size if convrot else 1,
-    )
+    eps = norm_eps if input_act in NORMS else 0.0
+    group_size = group_size if convrot else 1
+    quantizer = Activation(x, input_act, forms.as_float(norm_weight), eps, modulation_scale, group_size)
     dtype = (
         torch.bfloat16 if out_dtype is None else torch.float32 if out_dtype is torch.float64 else out_dtype
     )
@@ -144,8 +155,11 @@ def _linear(
     bias, residual, residual_scale = fitted_terms(x, bias, residual, residual_scale)
     layer = (weight, weight_scale, bias, dtype, residual, residual_scale, bool(weight_tiled))
     QUANTIZE_ACTIVATION.check(name, *quantizer)
-    _check_layer(name, x, activated_width(x, input_act), *layer)
-    out = INT8_GEMM.prechecked(*QUANTIZE_ACTIVATION.prechecked(*quantizer), *layer)
+    check_has_weight(name, quantizer)
+    _check_layer(name, x, quantizer.width, *layer)
+    tiled = tiles.suit(x, quantizer.width)
+    q, scale = QUANTIZE_ACTIVATION.prechecked(*quantizer._replace(tiled=tiled))
+    out = INT8_GEMM.prechecked(q, scale, *layer, tiled, None, None)
     return out.double() if out_dtype is torch.float64 else out
 
 
@@ -168,8 +182,8 @@ def int8_linear(
     """residual + (act(x) weight^T + bias) * residual_scale, with act(x) quantized to INT8 by rows.
 
     `weight` is int8 (N, K), already rotated if `convrot` is set, and `weight_scale` has 1 or N elements.
-    `input_act` is "gelu_tanh", "swiglu", "situ" or "rms_norm". The result is bf16 unless `out_dtype` says
-    otherwise, whatever x is.
+    `input_act` is "gelu_tanh", "swiglu", "geglu", "situ", "rms_norm" or "layer_norm". The result is bf16
+    unless `out_dtype` says otherwise, whatever x is.
     """
     activation = (
         "none" if input_act is None else input_act,

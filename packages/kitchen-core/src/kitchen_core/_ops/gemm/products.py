@@ -57,10 +57,12 @@ def _fused_reference(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     residual_scale: Tensor | None = None,
+    low_rank: tuple[Tensor, Tensor] | None = None,
 ) -> None:
     n, k = right.shape
     out = out.view(-1, n)
     m = out.shape[0]
+    gates = None if residual_scale is None else residual_scale.reshape(-1, n)
     left = left.reshape(m, k)
     residual = None if residual is None else residual.reshape(m, n)
     for columns in chunks(n, k):
@@ -69,10 +71,15 @@ def _fused_reference(
             if scales is not None:
                 row_scale = scales[0].reshape(-1, 1).expand(m, 1)[rows].float()
                 y = y.float() * (row_scale * scales[1].reshape(-1).expand(n)[columns].float())
+            if low_rank is not None:
+                y += _sums(low_rank[0].reshape(m, -1)[rows], low_rank[1][columns])
             if bias is not None:
                 y += bias.reshape(n)[columns]
-            if residual is not None and residual_scale is not None:
-                y = residual[rows, columns] + y * residual_scale.reshape(n)[columns]
+            if gates is not None:
+                items = torch.arange(rows.start, rows.stop, device=out.device) // (m // len(gates))
+                y = y * gates[items, columns]
+            if residual is not None:
+                y = residual[rows, columns] + y
             out[rows, columns] = y
 
 

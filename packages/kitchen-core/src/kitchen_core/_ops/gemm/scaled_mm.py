@@ -55,7 +55,10 @@ def _reference(
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
     a, b = draws.normal(generator, 2, 24, 272).to(torch.float8_e4m3fn)
     bias = draws.normal(generator, 24)
-    yield Sample("e4m3", (a, b.T, draws.scalar(0.5), draws.scalar(0.3), bias, torch.float32), 1e-3)
+    terms = draws.scalar(0.5), draws.scalar(0.3), bias, torch.float32
+    yield Sample("e4m3", (a, b.T, *terms), 1e-3)
+    yield Sample("e4m3, to bf16", (a, b.T, *terms[:3], torch.bfloat16), 2e-3)
+    yield Sample("e5m2", (a[:, :48].float().to(torch.float8_e5m2), b[:, :48].T, *terms), 1e-3)
 
 
 def _problem(a: Tensor, b: Tensor, *_: object) -> Described:

@@ -33,7 +33,9 @@ def check_output_terms(
             checks.refuse(name, "bias", f"of shape {tuple(bias.shape)}", f"of shape ({shape[-1]},)")
     if residual is not None:
         check_broadcasts_to(name, "residual", residual, shape, device)
-        check_broadcasts_to(name, "residual_scale", residual_scale, shape, device)
+        # comfy-kitchen's functions have no residual without its scale.
+        if residual_scale is not None or name != "int8_gemm":
+            check_broadcasts_to(name, "residual_scale", residual_scale, shape, device)
     elif residual_scale is not None:
         checks.refuse(name, "residual_scale", "given", "None when there is no residual")
 
@@ -42,8 +44,15 @@ def _is_vector(term: Tensor | None, n: int) -> bool:
     return term is None or term.numel() == term.shape[-1:].numel() == n
 
 
-def _item(term: Tensor | None, out: Tensor, index: int) -> Tensor | None:
-    return term if term is None or term.ndim < out.ndim else term[index % len(term)]
+def are_fused(out: Tensor, bias: Tensor | None, residual: Tensor | None, gate: Tensor | None) -> bool:
+    """Whether a product takes these terms itself: vectors of N, and a residual like its output.
+
+    Each batch item may have a gate of its own.
+    """
+    n = out.shape[-1]
+    is_like_out = residual is None or (residual.dtype == out.dtype and residual.numel() == out.numel())
+    by_item = gate is not None and out.ndim > 2 and gate.shape == (len(out), *[1] * (out.ndim - 2), n)
+    return is_like_out and _is_vector(bias, n) and (by_item or _is_vector(gate, n))
 
 
 def with_any_terms(
@@ -55,27 +64,21 @@ def with_any_terms(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     gate: Tensor | None = None,
+    low_rank: tuple[Tensor, Tensor] | None = None,
 ) -> None:
-    """out = residual + (left right^T * scales + bias) * gate. `right` is (N, K).
+    """out = residual + (left right^T * scales + hidden up^T + bias) * gate.
 
-    `product` takes these arguments too, but only vectors of N, and a residual like its output.
+    `right` is (N, K), and `low_rank` is (hidden, up). `product` takes the same, if they `are_fused`.
     """
-    n = out.shape[-1]
-    is_like_out = residual is None or (residual.dtype == out.dtype and residual.numel() == out.numel())
-    if is_like_out and _is_vector(bias, n) and _is_vector(gate, n):
-        product(out, left, right, scales, bias, residual, gate)
-    elif is_like_out and gate is not None and gate.ndim == out.ndim > 2 and gate.numel() == len(out) * n > n:
-        # Each batch item has its own gate.
-        for index, part in enumerate(out):
-            terms = (_item(term, out, index) for term in (bias, residual, gate))
-            with_any_terms(
-                product, part, left[index], right, scales and (scales[0][index], scales[1]), *terms
-            )
-    else:
-        zero = out.new_zeros(())
-        operands = (zero if term is None else term for term in (scales and scales[0], bias, residual, gate))
-        for part, rows, row_scales, biases, residuals, gates in in_slabs(out, left, *operands):
-            sums = torch.empty_like(part, dtype=torch.float32, memory_format=torch.contiguous_format)
-            product(sums, rows, right, scales and (row_scales, scales[1]), None, None, None)
-            sums += biases
-            part.copy_(sums if residual is None else sums.mul_(gates).add_(residuals))
+    if are_fused(out, bias, residual, gate):
+        product(out, left, right, scales, bias, residual, gate, low_rank)
+        return
+    terms = scales and scales[0], low_rank and low_rank[0], bias, residual, gate
+    operands = (out.new_zeros(()) if term is None else term for term in terms)
+    for part, rows, row_scales, hidden, biases, residuals, gates in in_slabs(out, left, *operands):
+        sums = torch.empty_like(part, dtype=torch.float32, memory_format=torch.contiguous_format)
+        own_scales, own_rank = scales and (row_scales, scales[1]), low_rank and (hidden, low_rank[1])
+        product(sums, rows, right, own_scales, None, None, None, own_rank)
+        sums += biases
+        sums = sums if gate is None else sums.mul_(gates)
+        part.copy_(sums if residual is None else sums.add_(residuals))

@@ -74,6 +74,7 @@ def _gated_residual_samples(generator: torch.Generator) -> Iterator[Sample]:
     x, residual = draws.normal(generator, 2, 3, 320).bfloat16()
     weight, gate = draws.normal(generator, 2, 320).bfloat16()
     yield Sample("shared gate", (x, weight, residual, gate, 1e-5), 1e-3)
+    yield Sample("ragged", (x[..., 1:], weight[1:], residual[..., 1:], gate[1:], 1e-5), 1e-3)
 
 
 _ADALN_SIGNATURE = "(Tensor x, Tensor scale, Tensor shift, float eps) -> Tensor"

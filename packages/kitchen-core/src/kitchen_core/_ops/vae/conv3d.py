@@ -8,7 +8,8 @@ from torch import Tensor
 
 from kitchen_core._base import checks
 from kitchen_core._base.checks import refuse
-from kitchen_core._base.dtypes import FLOATS
+from kitchen_core._base.dtypes import FLOATS, dtype_name
+from kitchen_core._base.problem import Described
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
 from kitchen_core._ops.vae.conv_reference import reference
@@ -103,6 +104,15 @@ def _samples(generator: torch.Generator) -> Iterator[Sample]:
         yield Sample(label, (x, weight, bias, residual, None, stride, padding, upsample), tolerance)
 
 
+def _problem(x: Tensor, weight: Tensor, *args: Any) -> Described:
+    """Only plain convolutions of 16 bits are tuned."""
+    stride, _, upsample = args[-3:]
+    if upsample or max(stride) > 1 or x.dtype == torch.float32:
+        return None
+    batch, _, frames, height, width = result_shape(x, weight, *args)
+    return (*weight.shape, dtype_name(x.dtype)), (batch * frames, height, width)
+
+
 CONV3D = VolumeOp(
     "fp16_conv3d(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, Tensor? item_bias, int[] stride, "
     "int[] padding, bool upsample)",
@@ -110,6 +120,7 @@ CONV3D = VolumeOp(
     result_shape,
     reference,
     _samples,
+    _problem,
 )
 
 

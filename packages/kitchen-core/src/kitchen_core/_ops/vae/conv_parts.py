@@ -5,7 +5,7 @@ phases (row % 2, column % 2) of the output is a 2 x 2 convolution of x itself, w
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,7 +51,7 @@ def parts(
     for items, vector in batches:
         for phase in range(4 if upsample else 1):
             pixels = (slice(phase // 2, None, 2), slice(phase % 2, None, 2)) if upsample else ()
-            index = (items, ..., *pixels)
+            index: tuple[Any, ...] = (items, ..., *pixels)
             yield Part(
                 items, upsample, phase, out[index], vector, None if residual is None else residual[index]
             )

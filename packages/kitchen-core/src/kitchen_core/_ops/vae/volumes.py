@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kitchen_core._base import checks
+from kitchen_core._base.problem import Described
 from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._ops.common.overlap import check_writable, same_view
@@ -44,6 +45,7 @@ class VolumeOp:
         shape: Callable[..., Sequence[int]],
         reference: Callable[..., None],
         samples: Callable[[torch.Generator], Iterator[Sample]],
+        problem: Callable[..., Described] | None = None,
     ) -> None:
         self.name, _, parameters = signature.removesuffix(")").partition("(")
         self._names = [parameter.split()[-1] for parameter in parameters.split(",")]
@@ -52,7 +54,9 @@ class VolumeOp:
         def outputs(*args: Any) -> Tensor:
             return empty_volume(args[0], shape(*args))
 
-        self.allocating = Op(f"{signature} -> Tensor", "kitchen-vae", check, outputs, reference, samples)
+        self.allocating = Op(
+            f"{signature} -> Tensor", "kitchen-vae", check, outputs, reference, samples, problem
+        )
         self.writing = Op(
             f"{self.name}_out({parameters}, Tensor(a!) out) -> ()",
             "kitchen-vae",

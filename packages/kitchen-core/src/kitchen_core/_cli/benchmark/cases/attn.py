@@ -70,6 +70,9 @@ CASES = [
     _sol_attn_chunked(32768, 16, token_aug=256),
     _int8_attention(1024, 24),
     _int8_attention(4096, 24),
+    _int8_attention(8192, 24),
+    _int8_attention(16384, 16),
     _int8_attention(32768, 16),
+    _int8_attention(6144, 32, 64),
     _int8_attention(1797, 32, 64),
 ]

@@ -1,21 +1,11 @@
-"""What no single wheel decides: a whole transformer block, and the host's time for a tiny call."""
+"""The host's time for a tiny call."""
 
 import torch
 
 from kitchen_core._base.bench_case import Case, normal
-from kitchen_core._cli.block import H3, Block, Linear
-
-_TOKENS = 32768
+from kitchen_core._cli.block import Linear
 
 CASES = [
-    Case(
-        "block/h3",
-        f"T{_TOKENS}",
-        lambda: (Block.random(H3, torch.bfloat16), normal(1, _TOKENS, H3.hidden)),
-        lambda library, block, x: block.quantized(library, x, tau=1.4),
-        {"torch": Block.plain},
-        show_memory=True,
-    ),
     Case(
         "host/call",
         "quantize_per_tensor_fp8",
