@@ -34,7 +34,7 @@ VAES: dict[str, Callable[[Any], object]] = {
 def transformers(tokens: int) -> dict[str, Callable[[Any], object]]:
     """A short video lowers the thresholds, so that each row runs the attention that it names."""
     usual = km.Attention()
-    dense = km.Attention(int8_from=min(tokens, usual.int8_from))
+    dense = km.Attention(int8_from=min(tokens, 1024))
     sparse = replace(dense, tau=1.3, sparse_from=min(tokens, usual.sparse_from))
     return {
         "diffusers": lambda _: None,

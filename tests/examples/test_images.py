@@ -35,7 +35,9 @@ def trained(example):
     """By name: the float32 result, the model in float16, and a function that runs it."""
     vae = example.AutoencoderKL.from_pretrained(example.VAE)
     unet = example.UNet2DModel.from_pretrained(example.DDPM)
-    latents = vae.encode(example.load_picture(None, 2 * SIDE)).latent_dist.mode()
+    # The middle of the photograph. Shrunk to this size it would be nearly noise.
+    middle = slice(256 - 2 * SIDE, 256 + 2 * SIDE)
+    latents = vae.encode(example.load_picture(None, 512)[..., middle, middle]).latent_dist.mode()
     picture = example.load_picture(None, SIDE)
     noise, time = torch.randn(picture.shape, generator=torch.Generator().manual_seed(0)), torch.tensor(400)
     noisy = example.DDIMScheduler.from_pretrained(example.DDPM).add_noise(picture, noise, time)

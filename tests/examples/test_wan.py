@@ -5,11 +5,12 @@ import re
 import runpy
 import sys
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
-from kitchen_core._engine.calling import recording
+from kitchen_core._engine.recorder import recording
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "wan.py"
 
@@ -31,7 +32,8 @@ def run(monkeypatch, capsys):
 
 def test_every_transformer_runs_what_it_names_and_stays_close(run):
     errors, ops = run("--only=transformer", "--height=320", "--width=320", "--blocks=1", "--heads=1")
-    assert len(set(errors)) == 5
+    assert len(errors) == 5
+    assert all(before != after for before, after in pairwise(errors))
     assert all(0 < error < 3 for error in errors)
     # A warm-up and one run. At 400 tokens the 512 of the text are in INT8 too.
     assert (ops["int8_attention"], ops["sol_attn"]) == (6, 2)

@@ -10,7 +10,7 @@ from torch import distributed as dist
 
 import kitchen_core as ck
 import kitchen_models as km
-from kitchen_core._engine.calling import recording
+from kitchen_core._engine.recorder import recording
 
 
 def exact_attention(q, k, v, *, scale, attn_mask, return_lse):

@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import kitchen_core as ck
 from kitchen_core._engine import dispatch
-from kitchen_core._engine.calling import recording
 from kitchen_core._engine.declaration import declared
+from kitchen_core._engine.recorder import recording
 from kitchen_core._machine import platform
 from kitchen_models import comfyui
 from measures import nrmse
@@ -431,6 +431,14 @@ def test_it_logs_one_line(simulated, load_node, caplog):
         load_node()
     (line,) = caplog.messages
     assert f"ops on simulated {simulated.machine.devices()[0].target}" in line
+
+
+def test_it_attaches_to_the_registry_that_comfyui_pins(simulated, load_node, monkeypatch):
+    monkeypatch.delattr(type(peer.registry), "selection_state")
+    load_node()
+    x = randn(2, 64)
+    with reaching(simulated.machine, "adaln"):
+        peer.adaln(x, x, x)
 
 
 def test_it_backs_out_of_a_peer_that_has_changed(simulated, load_node, monkeypatch):

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 import kitchen_core as ck
-from kitchen_core._engine.calling import recording
+from kitchen_core._engine.recorder import recording
 from kitchen_models.comfyui import KitchenAttention
 from measures import nrmse
 

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import kitchen_models as km
 from backends import poisoned_allocations
-from kitchen_core._engine.calling import recording
+from kitchen_core._engine.recorder import recording
 from measures import nrmse, same_bits
 from models.tiny import denoise, diffusers, offload, op_counts, varied
 
@@ -290,7 +290,8 @@ def test_the_report_names_each_convolution_that_is_left():
     assert [reason.split()[-1] for reason in report.kept.values()] == [
         "dilation", "dilation", "ConvTranspose2d", "bfloat16", "models",
     ]  # fmt: skip
-    assert km.optimize(unet().half(), linears=None, attention=None, unet=False).changed == {}
+    changed = km.optimize(unet().half(), linears=None, attention=None, unet=False).changed
+    assert set(changed.values()) == {"fused block"}
 
 
 def convolutions(model):

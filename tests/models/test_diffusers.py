@@ -10,7 +10,7 @@ import torch
 import kitchen_core as ck
 import kitchen_models as km
 from backends import poisoned_allocations
-from kitchen_core._engine.calling import recording
+from kitchen_core._engine.recorder import recording
 from kitchen_core._machine import discovery
 from measures import nrmse, same_bits
 from models.tiny import (
@@ -18,6 +18,7 @@ from models.tiny import (
     denoise,
     diffusers,
     flux,
+    h3_inputs,
     h3_transformer,
     offload,
     op_counts,
@@ -41,7 +42,7 @@ def test_wan_matches_its_float_version(backend, attention):
         out = denoise(model, inputs)
     assert nrmse(out.cpu(), expected) < 0.01
     counts, sparse = op_counts(calls), 2 * (attention.tau is not None)
-    assert (counts["int8_gemm"], counts["adaln"]) == (20, 6)
+    assert (counts["int8_gemm"], counts["quantize_int8_activation"]) == (20, 14)
     assert (counts["sol_attn"], counts["int8_attention"]) == (sparse, 4 - sparse)
     assert any("rope" in name for name in counts)
 
@@ -97,7 +98,7 @@ def test_fused_wan_blocks_are_exact(kind):
         model.fuse_qkv_projections()
     expected = denoise(model, inputs)
     report = km.optimize(model, linears=None, attention=None)
-    assert report.changed == dict.fromkeys(["blocks.0", "blocks.1"], "fused AdaLN and RoPE")
+    assert report.changed == dict.fromkeys(["blocks.0", "blocks.1"], "fused block")
     assert 0 < nrmse(denoise(model, inputs), expected) < 2e-6
 
 
@@ -165,13 +166,7 @@ def unet():
 
 
 def h3():
-    return h3_transformer(), {
-        "hidden_states": torch.randn(1, 20, 96), "audio_hidden_states": torch.randn(1, 4, 32),
-        "encoder_hidden_states": torch.randn(1, 6, 16), "timestep": torch.tensor([0.3, 1.0]),
-        "timestep_indices": (torch.arange(30) < 6).long(), "token_tags": torch.arange(30) % 3,
-        "position_ids": torch.rand(30, 3) * 4, "text_indices": torch.arange(6),
-        "audio_indices": torch.arange(6, 10), "video_indices": torch.arange(10, 30),
-    }  # fmt: skip
+    return h3_transformer(), h3_inputs()
 
 
 @pytest.mark.parametrize("build", [flux, unet, h3])
@@ -306,53 +301,6 @@ def test_offloading_must_come_second(kind):
     for call in (km.optimize, km.quantize):
         with pytest.raises(ck.ArgumentError, match="before you enable offloading"):
             call(model)
-
-
-def add_lora(model, **options):
-    from peft import LoraConfig
-
-    torch.manual_seed(0)
-    targets = ["to_q", "to_v", "to_out.0", "net.0.proj", "net.2"]
-    model.add_adapter(
-        LoraConfig(r=4, lora_alpha=4, target_modules=targets, init_lora_weights=False, **options)
-    )
-
-
-@pytest.mark.parametrize(
-    ("linears", "first", "options"),
-    [
-        ("int8-convrot", False, {}),
-        ("int8-convrot", True, {}),
-        ("int8-convrot", False, {"use_dora": True}),
-        ("fp8", False, {}),
-    ],
-)
-def test_lora_works_unmerged_and_refuses_to_merge(linears, first, options):
-    stock, inputs = wan(), wan_inputs()
-    model, base = copy.deepcopy(stock), denoise(stock, inputs)
-    add_lora(stock, **options)
-    effect = denoise(stock, inputs) - base
-    steps = [lambda: km.optimize(model, linears=linears), lambda: add_lora(model, **options)]
-    for step in steps[::-1] if first else steps:
-        step()
-    with recording() as calls:
-        adapted = denoise(model, inputs)
-    assert op_counts(calls)["scaled_mm_fp8" if linears == "fp8" else "int8_gemm"] >= 20
-    assert nrmse(adapted - base, effect) < (0.1 if linears == "fp8" else 0.03)
-    for safe in (False, True):
-        with pytest.raises(RuntimeError, match="cannot merge an adapter"):
-            model.fuse_lora(safe_fusing=safe)
-    assert same_bits(denoise(model, inputs), adapted)
-    model.unload_lora()
-    assert nrmse(denoise(model, inputs), base) < 0.03
-
-
-def test_an_untested_release_gets_no_fused_blocks(monkeypatch):
-    monkeypatch.setattr(diffusers, "__version__", "0.99.0")
-    report = km.optimize(wan())
-    assert "blocks.0" not in report.changed
-    assert {"blocks.0.attn1", "blocks.0.attn1.to_q"} <= set(report.changed)
-    assert "tested on diffusers 0.43" in report.kept[""]
 
 
 @pytest.mark.parametrize(

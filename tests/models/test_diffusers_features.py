@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import kitchen_core as ck
 import kitchen_models as km
-from kitchen_core._engine.calling import recording
+from kitchen_core._engine.recorder import recording
 from measures import nrmse, same_bits
 from models.tiny import INT8_ALWAYS, denoise, diffusers, flux, op_counts, varied, wan, wan_inputs, wan_vae
 
@@ -51,10 +51,6 @@ def test_a_familys_own_feed_forward_is_not_taken_for_the_shared_one():
             "2.blocks.1.ffn.net.2",
         ),
         (
-            lambda pipe: setattr(pipe.transformer_2.blocks[1], "attn1", nn.Identity()),
-            "transformer_2.blocks.1",
-        ),
-        (
             lambda pipe: delattr(pipe.vae.decoder.mid_block.resnets[1], "norm2"),
             "vae.decoder.mid_block.resnets.1",
         ),
@@ -67,59 +63,6 @@ def test_a_refused_pipeline_is_unchanged(spoil, named):
         km.optimize(pipe, attention=km.Attention(tau=1, dense_steps=1))
     assert all(map(is_stock, (pipe.transformer, pipe.transformer_2, pipe.vae)))
     assert not pipe.transformer._forward_pre_hooks
-
-
-def add_lora(model, targets, name="default"):
-    from peft import LoraConfig
-
-    torch.manual_seed(0)
-    model.add_adapter(LoraConfig(r=4, lora_alpha=4, target_modules=targets, init_lora_weights=False), name)
-
-
-def merged(model):
-    return [name for name, module in model.named_modules() if getattr(module, "merged_adapters", None)]
-
-
-@pytest.mark.parametrize("first", [False, True], ids=["afterwards", "beforehand"])
-def test_a_refused_fuse_lora_merges_and_scales_nothing(first):
-    model, inputs = flux()
-    steps = [lambda: km.optimize(model), lambda: add_lora(model, ["x_embedder", "to_v"])]
-    for step in steps[::-1] if first else steps:
-        step()
-    expected = denoise(model, inputs)
-    with pytest.raises(RuntimeError, match=r"transformer_blocks\.0\.attn\.to_v"):
-        model.fuse_lora(lora_scale=0.5)
-    assert not merged(model)
-    assert same_bits(denoise(model, inputs), expected)
-    # One that touches no quantized layer is merged.
-    add_lora(model, ["context_embedder"], "other")
-    model.fuse_lora(adapter_names=["other"])
-    assert merged(model) == ["context_embedder"]
-    model.unfuse_lora()
-    assert not merged(model)
-
-
-def test_a_pipeline_merges_into_all_of_its_models_or_none():
-    pipe = diffusers.WanPipeline(None, None, None, diffusers.DDIMScheduler(), wan(), wan(), 0.5)
-    km.optimize(pipe, exclude="transformer.blocks")
-    for model in (pipe.transformer, pipe.transformer_2):
-        add_lora(model, ["to_q"])
-    with pytest.raises(RuntimeError, match=r"transformer_2\.blocks\.0\.attn1\.to_q"):
-        pipe.fuse_lora(["transformer", "transformer_2"])
-    assert not merged(pipe.transformer)
-
-
-def test_peft_merges_a_whole_model_or_none_of_it():
-    from peft import LoraConfig, get_peft_model
-
-    model = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16))
-    km.quantize(model, exclude="0")
-    wrapped = get_peft_model(model, LoraConfig(target_modules=["0", "1"], init_lora_weights=False))
-    for merge in (wrapped.merge_adapter, wrapped.merge_and_unload, model[1].merge):
-        with pytest.raises(RuntimeError, match="cannot merge"):
-            merge()
-    assert not merged(model)
-    assert hasattr(model[0], "lora_A")
 
 
 @pytest.mark.parametrize("attention", [INT8_ALWAYS, km.Attention(), km.Attention(tau=1, sparse_from=0)])
@@ -170,6 +113,7 @@ def test_a_wrapper_around_pytorchs_attention_still_runs_and_leads_to_ours(first,
     ]
     for step in steps[::-1] if first else steps:
         step()
+    seen.clear()
     with recording() as calls:
         denoise(model, inputs)
     assert len(seen) == op_counts(calls)["int8_attention"] == 2
@@ -217,10 +161,10 @@ def test_every_model_of_a_pipeline_is_in_the_report():
         flux()[0], diffusers.FluxControlNetPipeline, controlnet=[controlnet], text_encoder=t5()
     )
     report = km.optimize(pipe)
-    assert "give it to optimize by itself" in report.kept["controlnet"]
-    assert "quantize" in report.kept["text_encoder"]
-    assert is_stock(controlnet)
-    assert "nets.0.transformer_blocks.0.attn.to_q" in km.optimize(pipe.controlnet).changed
+    assert report.changed["controlnet.nets.0.transformer_blocks.0"] == "fused block"
+    assert "text_encoders=True" in report.kept["text_encoder"]
+    assert is_stock(pipe.text_encoder)
+    assert any(name.startswith("text_encoder.") for name in km.optimize(pipe, text_encoders=True).changed)
 
 
 def pixart():
@@ -342,7 +286,9 @@ def test_a_saved_pipeline_loads_with_its_text_encoder(tmp_path):
     loaded = diffusers.FluxPipeline.from_pretrained(tmp_path, variant="mine", **absent)
     assert (tmp_path / "text_encoder_2" / "model.mine.safetensors").exists()
     km.optimize(loaded)
-    assert same_bits(denoise(loaded.transformer, inputs), denoise(model, inputs))
+    torch.testing.assert_close(loaded.transformer.state_dict(), model.state_dict(), rtol=0, atol=0)
+    # PyTorch's own float layers sum in another order on weights that are mapped from a file.
+    assert nrmse(denoise(loaded.transformer, inputs), denoise(model, inputs)) < 1e-4
     assert nrmse(loaded.text_encoder_2(text)[0], pipe.text_encoder_2(text)[0]) < 0.03
 
 

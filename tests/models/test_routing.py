@@ -6,7 +6,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import kitchen_core as ck
 import kitchen_models as km
-from kitchen_core._engine.calling import recording
+from kitchen_core._engine.recorder import recording
 from kitchen_core._machine import discovery
 from kitchen_models._attention import Router, Routing
 from measures import nrmse
@@ -27,7 +27,7 @@ def routed(settings, *args, **kwargs):
         (200, 200, 16, {}, "sol_attn"),
         (200, 200, 16, {"scale": 0.1, "enable_gqa": True}, "sol_attn"),
         (200, 200, 16, {"attn_mask": torch.arange(400).view(2, 1, 1, 200) % 3 > 0}, "sol_attn"),
-        (200, 200, 16, {"attn_mask": (torch.arange(200)[None] > 99) * -1e4}, "int8_attention"),
+        (200, 200, 16, {"attn_mask": (torch.arange(200)[None] > 99) * -1e4}, "sol_attn"),
         (200, 200, 16, {"attn_mask": torch.ones(200, 200, dtype=torch.bool).tril()}, "int8_attention"),
         (199, 199, 16, {}, "int8_attention"),
         (5, 200, 16, {"scale": 0.1, "enable_gqa": True}, "int8_attention"),

@@ -55,6 +55,16 @@ def h3_transformer():
     )  # fmt: skip
 
 
+def h3_inputs():
+    return {
+        "hidden_states": torch.randn(1, 20, 96), "audio_hidden_states": torch.randn(1, 4, 32),
+        "encoder_hidden_states": torch.randn(1, 6, 16), "timestep": torch.tensor([0.3, 1.0]),
+        "timestep_indices": (torch.arange(30) < 6).long(), "token_tags": torch.arange(30) % 3,
+        "position_ids": torch.rand(30, 3) * 4, "text_indices": torch.arange(6),
+        "audio_indices": torch.arange(6, 10), "video_indices": torch.arange(10, 30),
+    }  # fmt: skip
+
+
 def flux():
     model = diffusers.FluxTransformer2DModel(
         in_channels=4, num_layers=1, num_single_layers=1, attention_head_dim=32, num_attention_heads=2,
@@ -69,7 +79,8 @@ def flux():
 
 @torch.no_grad()
 def denoise(model, inputs):
-    return model(**inputs, return_dict=False)[0]
+    out = model(**inputs, return_dict=False)[0]
+    return torch.stack(out) if isinstance(out, list) else out
 
 
 def op_counts(calls):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -18,7 +18,10 @@ from kitchen_core._sdk import (
     TOKEN_BUDGETS,
     ceil_div,
     checks,
+    int8_attention_like_q,
+    int8_attention_pays,
     torch_private,
+    torch_wins,
     worth_calling,
 )
 
@@ -40,12 +43,17 @@ class Attention:
     # Calls with fewer keys stay dense.
     sparse_from: int = 12288
     # Dense calls with fewer keys, or all of them with None, are exact, in 16 bits.
-    int8_from: int | None = 1024
+    # "auto" is from where INT8 is the quicker on the GPU at hand.
+    int8_from: int | Literal["auto"] | None = "auto"
 
     def __post_init__(self) -> None:
         if self.tau is not None:
             checks.finite("Attention", "tau", self.tau)
-        for name in ("dense_steps", "sparse_from", *(() if self.int8_from is None else ("int8_from",))):
+        if self.int8_from not in (None, "auto") and (type(self.int8_from) is not int or self.int8_from < 0):
+            checks.refuse(
+                "Attention", "int8_from", repr(self.int8_from), "an integer of at least 0, 'auto' or None"
+            )
+        for name in ("dense_steps", "sparse_from"):
             if type(value := getattr(self, name)) is not int or value < 0:
                 checks.refuse("Attention", name, repr(value), "an integer of at least 0")
         checks.one_of("Attention", "token_aug", self.token_aug, TOKEN_BUDGETS)
@@ -97,9 +105,10 @@ class Router:
         """PyTorch's signature. None leaves the call to PyTorch."""
         if dropout_p or not _is_plain(query, key, value, enable_gqa):
             return None
-        place, dtype = query.device, query.dtype
+        place, dtype, q, k, v = query.device, query.dtype, query, key, value
         if torch.is_autocast_enabled(place.type):
             dtype = torch.get_autocast_dtype(place.type)
+            q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
         elif not dtype == key.dtype == value.dtype:
             return None
         settings, keys = self.settings, key.shape[2]
@@ -113,17 +122,24 @@ class Router:
             and (attn_mask is None or _masks_keys_only(attn_mask, keys))
             and worth_calling("sol_attn", place)
         ):
-            return self._sparse(query.to(dtype), key.to(dtype), value.to(dtype), attn_mask, scale)
-        is_long = settings.int8_from is not None and keys >= settings.int8_from
-        if quantizable and is_long and worth_calling("int8_attention", place):
-            q, k, v = query.to(dtype), key.to(dtype), value.to(dtype)
-            return ck.int8_attention(q, k, v, scale=scale, attn_mask=attn_mask)
+            return self._sparse(q, k, v, attn_mask, scale)
+        if quantizable and self._is_for_int8(q, k, v) and worth_calling("int8_attention", place):
+            return int8_attention_like_q(q, k, v, scale, attn_mask)
         # On NVIDIA GPUs PyTorch's fused attention takes a mask faster than ours.
         is_slower = attn_mask is not None and query.is_cuda and not torch.version.hip
-        if dtype != torch.float32 and not (is_slower and quantizable) and worth_calling("attention", place):
-            q, k, v = query.to(dtype), key.to(dtype), value.to(dtype)
-            return ck.attention(q, k, v, scale=scale, attn_mask=attn_mask, is_causal=is_causal)
-        return None
+        if dtype == torch.float32 or (is_slower and quantizable) or not worth_calling("attention", place):
+            return None
+        if torch_wins("attention", q, k, v, scale, attn_mask, is_causal, False):
+            return None
+        return ck.attention(q, k, v, scale=scale, attn_mask=attn_mask, is_causal=is_causal)
+
+    def _is_for_int8(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
+        least = self.settings.int8_from
+        return (
+            int8_attention_pays(q, k, v)
+            if isinstance(least, str)
+            else least is not None and k.shape[2] >= least
+        )
 
     def _sparse(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
         settings, tokens = self.settings, q.shape[2]
@@ -173,12 +189,7 @@ def _is_plain(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
 
 
 def _masks_keys_only(mask: Tensor, keys: int) -> bool:
-    """Not a float mask: models drop keys with -10000, which Sol-Attn's pooled blocks would not see."""
-    return (
-        mask.dtype == torch.bool
-        and mask.shape[-1:] == (keys,)
-        and all(extent == 1 for extent in mask.shape[-3:-1])
-    )
+    return mask.shape[-1:] == (keys,) and all(extent == 1 for extent in mask.shape[-3:-1])
 
 
 def _blocks(tokens: slice | None, length: int) -> tuple[int, int] | None:

@@ -5,16 +5,44 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from kitchen_core._sdk import FLOAT8S, FLOATS, checks
-from kitchen_models import _peft
+from kitchen_core._sdk import FLOAT8S, FLOATS, checks, int8_product
 from kitchen_models._checkpoint.reader import split_state_dict
 from kitchen_models._errors import CheckpointError
 from kitchen_models._formats import FORMATS, Format, QuantizedWeight, describe, format_of, stored_tensors
+from kitchen_models._input import Input
 
 # What a layer keeps of a QuantizedWeight, beside its tensors.
 _SETTINGS = ("group_size", "full_precision", "logical_shape", "options")
 _NAME = "QuantizedLinear"
+
+
+class Fused:
+    """Asks a layer for residual + (x (weight + up down)^T + bias) * gate. `low_rank` is (down, up).
+
+    It is no tuple, so that offloading hooks pass it on untouched.
+    """
+
+    def __init__(
+        self, x: Input, residual: Tensor | None, gate: Tensor | None, low_rank: tuple[Tensor, Tensor] | None
+    ) -> None:
+        self.x, self.residual, self.gate, self.low_rank = x, residual, gate, low_rank
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether a hook expects to see its input and its result as tensors."""
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def with_residual(y: Tensor, residual: Tensor | None, gate: Tensor | None) -> Tensor:
+    """In the wider dtype of y and the residual, whatever the gate's."""
+    if residual is None:
+        return y
+    if gate is None:
+        return residual + y
+    dtype = torch.promote_types(y.dtype, residual.dtype)
+    return torch.addcmul(residual, y, gate if gate.dtype == dtype else gate.to(dtype))
 
 
 class QuantizedLinear(nn.Linear):
@@ -50,11 +78,13 @@ class QuantizedLinear(nn.Linear):
             self.bias = nn.Parameter(bias.to(dtype), requires_grad=False)
         set_weight(self, weight, dtype)
 
-    def forward(self, input: Tensor, *, input_act: str | None = None) -> Tensor:
+    def forward(self, input: Tensor | Fused, *, input_act: str | None = None) -> Tensor:
         """`input_act` is None or "gelu_tanh", which is applied to the input first. INT8 layers fuse it."""
+        if isinstance(input, Fused):
+            return self._fused(input)
         if input_act is not None:
             checks.one_of(_NAME, "input_act", input_act, (None, "gelu_tanh"))
-        weight, format, dtype = weight_of(self), FORMATS[self.weight_format], self._result_dtype(input)
+        weight, format, dtype = weight_of(self), FORMATS[self.weight_format], self._result_dtype(input.device)
         # Some models cast the input to the dtype of the first floating-point parameter.
         x = input.to(dtype) if input.dtype in FLOAT8S else input
         checks.tensor(_NAME, "input", x, FLOATS)
@@ -64,9 +94,37 @@ class QuantizedLinear(nn.Linear):
             return Format.linear(format, weight, x, self.bias, dtype, input_act)
         return format.linear(weight, x, self.bias, dtype, input_act)
 
-    def _result_dtype(self, x: Tensor) -> torch.dtype:
-        if not x.is_meta and torch.is_autocast_enabled(x.device.type):
-            return torch.get_autocast_dtype(x.device.type)
+    def _fused(self, call: Fused) -> Tensor:
+        residual, gate, dtype = call.residual, call.gate, self._result_dtype(call.x.device)
+        form = self._int8_form()
+        if form is None:
+            x = call.x.floats()
+            y = QuantizedLinear.forward(self, x)
+            if call.low_rank:
+                down, up = call.low_rank
+                y = y + functional.linear(functional.linear(x, down.to(x.dtype)), up.to(x.dtype)).to(y.dtype)
+            return with_residual(y, residual, gate)
+        codes, scale, group_size = form
+        layer = call.x.codes(group_size or 1), codes, scale, self._parameters["bias"], dtype
+        # A gate for each token, or a wider residual, takes a pass of its own.
+        if residual is not None and (residual.dtype != dtype or (gate is not None and gate.shape[-2] != 1)):
+            return with_residual(int8_product(*layer, low_rank=call.low_rank), residual, gate)
+        return int8_product(*layer, residual, gate, call.low_rank)
+
+    def _int8_form(self) -> tuple[Any, Any, int | None] | None:
+        """The codes, scales and rotation that the INT8 GEMM takes, if this layer runs on it."""
+        format = FORMATS[self.weight_format]
+        if self.full_precision:
+            return None
+        if format.is_int8_matrix:
+            return self._parameters["weight"], self._buffers["weight_scale"], self.group_size
+        weight = format.as_int8(weight_of(self))
+        return None if weight is None else (weight.codes, weight.scale, weight.group_size)
+
+    def _result_dtype(self, device: torch.device) -> torch.dtype:
+        kind = device.type
+        if kind != "meta" and torch.is_autocast_enabled(kind):
+            return torch.get_autocast_dtype(kind)
         return self.compute_dtype
 
     def dequantize(self) -> Tensor:
@@ -160,7 +218,6 @@ def set_weight(linear: nn.Linear, weight: QuantizedWeight, dtype: torch.dtype) -
     layer.compute_dtype = dtype
     # Otherwise each call outside no_grad would join a graph that has no backward pass.
     layer.requires_grad_(False)
-    _peft.guard_future_adapters(QuantizedLinear)
 
 
 def set_float_weight(layer: QuantizedLinear, weight: Tensor) -> None:

@@ -19,9 +19,9 @@ from kitchen_models._errors import CheckpointError
 from kitchen_models._formats import QuantizedWeight, describe, format_of, moved
 from kitchen_models._formats.values import fault, limit_of
 from kitchen_models._linear import QuantizedLinear, set_float_weight, set_weight, storage_parts
+from kitchen_models._projections import adapt_fusing
 from kitchen_models._quantize import (
     WAITING_BYTES,
-    adapt_to_codes,
     check_blocks_not_offloaded,
     check_model,
     count_owners,
@@ -202,7 +202,7 @@ def assign(
             else:
                 _set_floats(tied, entry)
     finally:
-        adapt_to_codes(model)
+        adapt_fusing(model)
     return Report(changed, kept, before, size_bytes([model]))
 
 

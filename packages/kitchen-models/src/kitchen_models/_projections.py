@@ -23,6 +23,11 @@ def adapt_fusing(model: nn.Module) -> None:
             vars(module)[_METHOD] = partial(_fuse, module)
 
 
+def forget_fusing(module: nn.Module) -> None:
+    if getattr(vars(module).get(_METHOD), "func", None) is _fuse:
+        del vars(module)[_METHOD]
+
+
 def _quantized_parts(attention: nn.Module) -> dict[str, QuantizedLinear]:
     """Those under an adapter too."""
     parts = {name: getattr(part, "base_layer", part) for name, part in attention.named_children()}

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from kitchen_core._sdk import FLOATS, checks
-from kitchen_models import _peft
+from kitchen_core._sdk import FLOATS, Problem, checks, torch_always_wins
 from kitchen_models._checkpoint.policy import left_alone, matches, patterns
 from kitchen_models._formats import TARGETS, Format, QuantizedWeight, describe, moved
 from kitchen_models._formats.values import QUANTIZABLE, fault
@@ -21,6 +20,8 @@ Patterns = str | Iterable[str]
 # New weights that may wait in the host's memory while the old ones are still there. All of them would not
 # fit beside a large model, so the rest are made as the old ones go.
 WAITING_BYTES = 1 << 28
+# Below this, quantizing the input takes longer than the INT8 product saves.
+_SMALL_WEIGHTS = 512 * 512
 
 
 def quantize(
@@ -61,18 +62,19 @@ class Plan:
                 changed[name] = describe(weight)
         finally:
             for model in self.models:
-                adapt_to_codes(model)
+                adapt_fusing(model)
         return changed
 
 
-def adapt_to_codes(model: nn.Module) -> None:
-    """For the methods of PEFT and diffusers that would take codes for weights."""
-    _peft.guard_present_adapters(model, QuantizedLinear)
-    adapt_fusing(model)
-
-
-def prepare(op: str, models: Mapping[str, nn.Module], to: str, include: Patterns, exclude: Patterns) -> Plan:
-    """Raises every refusal, and changes nothing. `models` are by the prefix of their layers' names."""
+def choose_layers(
+    op: str,
+    models: Mapping[str, nn.Module],
+    to: str,
+    include: Patterns,
+    exclude: Patterns,
+    only_gains: bool = False,
+) -> Plan:
+    """`models` are by the prefix of their layers' names. `only_gains` leaves out any that would lose time."""
     include, exclude = patterns(op, "include", include), patterns(op, "exclude", exclude)
     plan = Plan(list(models.values()), TARGETS[to])
     # Components may share weights, or whole layers.
@@ -81,7 +83,11 @@ def prepare(op: str, models: Mapping[str, nn.Module], to: str, include: Patterns
     for prefix, model in models.items():
         check_blocks_not_offloaded(op, prefix, model)
         layers = {name: m for name, m in model.named_modules(prefix=prefix) if isinstance(m, nn.Linear)}
-        reasons = left_alone(layers, include, exclude)
+        reasons = left_alone(layers, include, exclude, f"{prefix}.")
+        if only_gains:
+            chosen = {name: layer for name, layer in layers.items() if name not in reasons}
+            slower = _slower(chosen, plan.format).items()
+            reasons |= {name: why for name, why in slower if not any(matches(name, p) for p in include)}
         for name, layer in layers.items():
             reason = _obstacle(layer, owners, plan.format) or reasons.get(name)
             if reason := reason or readers.obstacle(layer, plan.format):
@@ -95,6 +101,19 @@ def prepare(op: str, models: Mapping[str, nn.Module], to: str, include: Patterns
         for pattern in listed:
             if not any(matches(name, pattern) for name in (*plan.layers, *plan.kept)):
                 checks.refuse(op, argument, repr(pattern), "a pattern that matches a linear layer's name")
+    return plan
+
+
+def prepare(
+    op: str,
+    models: Mapping[str, nn.Module],
+    to: str,
+    include: Patterns,
+    exclude: Patterns,
+    only_gains: bool = False,
+) -> Plan:
+    """Raises every refusal, and changes nothing."""
+    plan = choose_layers(op, models, to, include, exclude, only_gains)
     for name, layer in plan.layers.items():
         for part, tensor in layer.named_parameters(name, recurse=False):
             if found := fault(tensor, QUANTIZABLE):
@@ -102,6 +121,20 @@ def prepare(op: str, models: Mapping[str, nn.Module], to: str, include: Patterns
                 checks.refuse(op, part, f"a tensor that holds {found}", allowed)
     _rehearse(plan)
     return plan
+
+
+def _slower(layers: Mapping[str, nn.Linear], format: Format) -> dict[str, str]:
+    """A model with none but small layers is a toy, and is quantized all the same."""
+    small = {
+        name for name, layer in layers.items() if layer.in_features * layer.out_features < _SMALL_WEIGHTS
+    }
+    reasons = dict.fromkeys(small if len(small) < len(layers) else (), "too small to gain")
+    for name, layer in layers.items():
+        if torch_always_wins(
+            Problem(format.product, (layer.in_features, layer.out_features), ()).layer, layer.weight
+        ):
+            reasons[name] = "the tuning table has PyTorch faster"
+    return reasons
 
 
 @torch.no_grad()

@@ -79,7 +79,9 @@ class Container:
             for file in self.files:
                 self._add(file, stack.enter_context(_open(file)))
             if missing := self._model.listed - self.tensors.keys():
-                raise CheckpointError(f"{self._model.index} lists {min(missing):.200}, which no shard holds")
+                raise CheckpointError(
+                    f"{self._model.index_file} lists {min(missing):.200}, which no shard holds"
+                )
             self._stack = stack.pop_all()
 
     def _add(self, file: Path, handle: Any) -> None:

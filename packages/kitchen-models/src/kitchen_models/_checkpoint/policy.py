@@ -41,21 +41,24 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def left_alone(
-    names: Collection[str], include: Iterable[str] = (), exclude: Iterable[str] = ()
+    names: Collection[str], include: Iterable[str] = (), exclude: Iterable[str] = (), prefix: str = ""
 ) -> dict[str, str]:
     """Those of a model's linear layers that should stay in floating point, each with the reason.
 
-    `include` overrides the rule for sensitive layers, and `exclude` overrides both.
+    `include` overrides the rule for sensitive layers, and `exclude` overrides both. `prefix` is the
+    model's own name in a pipeline, which the rule passes over.
     """
     include, exclude = list(include), list(exclude)
-    has_blocks = any(_BLOCK.search(uncompiled(name)) and not _sensitive(name) for name in names)
+    has_blocks = any(
+        _BLOCK.search(uncompiled(name)) and not _sensitive(name.removeprefix(prefix)) for name in names
+    )
     reasons = {}
     for name in names:
         if any(matches(name, pattern) for pattern in exclude):
             reasons[name] = EXCLUDED
         elif any(matches(name, pattern) for pattern in include):
             continue
-        elif reason := _sensitive(name):
+        elif reason := _sensitive(name.removeprefix(prefix)):
             reasons[name] = reason
         elif has_blocks and not _BLOCK.search(uncompiled(name)):
             reasons[name] = "outside the repeated blocks"

@@ -22,7 +22,7 @@ KeysOf = Callable[[Path], Collection[str]]
 
 class Model(NamedTuple):
     files: tuple[Path, ...]
-    index: Path | None = None
+    index_file: Path | None = None
     # The keys that the index promises.
     listed: frozenset[str] = frozenset()
 
@@ -46,7 +46,7 @@ def find_model(path: Path, keys_of: KeysOf) -> Model:
 
 def belongings(path: Path, model: Model) -> list[Path]:
     """The model's files, and those that describe it. Some may not exist."""
-    folders = {file.parent for file in (*model.files, model.index) if file}
+    folders = {file.parent for file in (*model.files, model.index_file) if file}
     described = [file for folder in folders for file in (folder / "config.json", *_indexes_in(folder))]
     return [path, *model.files, *described, *(path.iterdir() if path.is_dir() else ())]
 
@@ -105,7 +105,7 @@ def _indexed_with(file: Path) -> Model | None:
         if len(model.files) > 1 and any(_same_name(file, other) for other in model.files):
             models[model.files] = model
     if len(models) > 1:
-        names = " and ".join(str(model.index) for model in models.values())
+        names = " and ".join(str(model.index_file) for model in models.values())
         raise CheckpointError(f"{file} is a shard of both {names}: name one")
     return next(iter(models.values()), None)
 

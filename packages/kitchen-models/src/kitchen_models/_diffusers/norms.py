@@ -39,7 +39,8 @@ def group_norm(
     int8: bool = False,
 ) -> Any:
     """`modulation` is (scale, shift), each (N, C), for y * (1 + scale) + shift. `int8` gives codes."""
-    weight, bias = norm.weight, norm.bias
+    weight: Tensor = norm.weight
+    bias: Tensor = norm.bias
     if modulation:
         gain, shift = 1 + modulation[0].float(), modulation[1].float()
         weight, bias = weight * gain, shift.addcmul(bias, gain)

@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from kitchen_models._attention import Router
+from kitchen_models._linear import is_watched
+
 
 class Change(NamedTuple):
     """A step of a plan: `module` is to run `function(module, *settings, ...)` as its `forward`."""
@@ -16,6 +19,8 @@ class Change(NamedTuple):
     settings: tuple[Any, ...] = ()
     # For the report. A change that only serves another has none.
     note: str | None = None
+    # Why it was left as it is.
+    reason: str | None = None
 
     def make(self) -> None:
         """A partial, unlike a closure, follows the module through `deepcopy` and pickle."""
@@ -33,6 +38,8 @@ class Options(NamedTuple):
     int8: bool = False
     # Whether a block's result must be contiguous, as it must in a model that no family knows.
     contiguous: bool = True
+    # Where a fused block sends its attention. None is PyTorch's.
+    router: Router | None = None
 
 
 # Plans the changes to a module and its parts, and makes none. Of two changes to a module, its parent's wins.
@@ -53,8 +60,7 @@ def runs(module: nn.Module, function: Callable[..., Any]) -> bool:
     forward = vars(module).get("forward")
     while wrapped := getattr(forward, "__wrapped__", None):
         forward = wrapped
-    is_watched = module._forward_hooks or module._forward_pre_hooks
-    return isinstance(forward, partial) and forward.func is function and not is_watched
+    return isinstance(forward, partial) and forward.func is function and not is_watched(module)
 
 
 def has_foreign_forward(module: nn.Module) -> bool:

@@ -17,7 +17,7 @@ from kitchen_models._checkpoint.reader import split_state_dict
 from kitchen_models._errors import CheckpointError
 from kitchen_models._formats import QuantizedWeight, moved
 from kitchen_models._linear import set_weight
-from kitchen_models._quantize import adapt_to_codes
+from kitchen_models._projections import adapt_fusing
 
 _FORMAT_VERSION = 1
 
@@ -85,7 +85,7 @@ class Quantizer(DiffusersQuantizer):
             )
         # The flag would forbid casts and fused projections, both of which these layers take.
         model.is_quantized = False
-        adapt_to_codes(model)
+        adapt_fusing(model)
 
 
 def register() -> None:

@@ -32,7 +32,9 @@ def routed(module: nn.Module, fused: Change | None, router: Router | None) -> Ch
     inner = fused or Change(module, type(module).forward)
     settings = router.settings
     note = "exact attention"
-    if settings.int8_from is not None:
+    if settings.int8_from == "auto":
+        note = "attention in INT8 where that is quicker"
+    elif settings.int8_from is not None:
         note = f"attention in INT8 from {settings.int8_from} keys"
     if settings.tau is not None:
         note += f", sparse from {settings.sparse_from}"
@@ -74,7 +76,7 @@ def count_steps(target: Any, denoisers: Iterable[nn.Module], router: Router | No
     for owner, method in _boundaries(target, denoisers):
         if getattr(vars(owner).get(method), "func", None) is _restart:
             del vars(owner)[method]
-        if counts:
+        if counts and router:
             vars(owner)[method] = partial(_restart, owner, method, router)
     for model in denoisers:
         for key, hook in list(model._forward_pre_hooks.items()):

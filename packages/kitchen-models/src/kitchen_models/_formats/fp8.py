@@ -23,6 +23,7 @@ class Fp8(Scaled):
     labels = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fn_rowwise", "float8_e5m2_rowwise")
     default_for = FLOAT8S
     has_float_codes = True
+    product = "scaled_mm_fp8"
     target = "fp8"
 
     def check(self, parts: Mapping[str, Part], fields: Fields) -> Shape:
@@ -81,8 +82,17 @@ class Fp8(Scaled):
         out = ck.scaled_mm_fp8(codes, weight.codes.T, scale, weight.scale.reshape(1, -1), bias, dtype)
         return out.view(*x.shape[:-1], out.shape[1])
 
+    def requantize(self, values: Tensor, old: QuantizedWeight, seed: int) -> QuantizedWeight:
+        largest = values.abs().amax(1, keepdim=True) if old.scale.ndim else values.abs().amax()
+        scale = (largest / torch.finfo(old.codes.dtype).max).clamp_min(SCALE_FLOOR)
+        generator = torch.Generator(values.device).manual_seed(seed)
+        noise = torch.randint(256, values.shape, generator=generator, dtype=torch.uint8, device=values.device)
+        return replace(
+            old, codes=ck.stochastic_rounding_fp8(values / scale, noise, old.codes.dtype), scale=scale
+        )
+
     def uses_kernels(self, device: torch.device) -> bool:
-        return worth_calling("scaled_mm_fp8", device)
+        return worth_calling(self.product, device)
 
     def is_target(self, weight: QuantizedWeight) -> bool:
         return not weight.scale.ndim

@@ -23,6 +23,7 @@ class Int8(Scaled):
     labels = ("int8_tensorwise",)
     default_for = (torch.int8,)
     may_be_rotated = True
+    is_int8_matrix = True
     target = "int8-convrot"
 
     def check(self, parts: Mapping[str, Part], fields: Fields) -> Shape:
@@ -60,6 +61,15 @@ class Int8(Scaled):
     ) -> Tensor:
         group = weight.group_size
         return ck.int8_linear(x, weight.codes, weight.scale, bias, dtype, bool(group), group or 256, act)
+
+    def requantize(self, values: Tensor, old: QuantizedWeight, seed: int) -> QuantizedWeight:
+        if old.group_size:
+            codes, scale = ck.quantize_int8_convrot_weight(values, old.group_size, seed)
+        elif old.scale.ndim:
+            codes, scale = ck.quantize_int8_rowwise(values, seed)
+        else:
+            codes, scale = ck.quantize_int8_tensorwise(values, None, seed)
+        return replace(old, codes=codes, scale=scale)
 
     def obstacle(self, shape: Shape) -> str | None:
         smallest = _GROUP_SIZES[-1]

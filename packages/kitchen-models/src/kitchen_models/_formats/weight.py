@@ -79,6 +79,10 @@ class Format(ABC):
     may_be_rotated = False
     # Whether the codes' dtype is one that a model would cast its activations to.
     has_float_codes = False
+    # The op that multiplies by it.
+    product = "int8_gemm"
+    # Whether the INT8 GEMM takes its `weight` and `weight_scale` as they are.
+    is_int8_matrix = False
     # The value of `to` that makes it, if Kitchen can.
     target: str | None = None
 
@@ -148,6 +152,14 @@ class Format(ABC):
     ) -> Tensor:
         """act(x) W^T + bias, in `dtype`. This form dequantizes; a format's own calls its kernels."""
         return functional.linear(activated(x, act).to(dtype), weight.dequantize(dtype), bias)
+
+    def as_int8(self, weight: QuantizedWeight) -> QuantizedWeight | None:
+        """For a format that runs on the INT8 GEMM: the weight expanded, for one call."""
+        return None
+
+    def requantize(self, values: Tensor, old: QuantizedWeight, seed: int) -> QuantizedWeight | None:
+        """fp32 values in just the form that `old` has, rounded stochastically. None if Kitchen cannot."""
+        return None
 
     def uses_kernels(self, device: torch.device) -> bool:
         """False where PyTorch's product with the dequantized weight would be the quicker."""
@@ -219,9 +231,9 @@ def concatenate(weights: Sequence[QuantizedWeight]) -> QuantizedWeight | None:
     return format_of(weights[0]).concatenate(weights) if len(kinds) == 1 else None
 
 
-def moved(weight: QuantizedWeight, device: torch.device) -> QuantizedWeight:
+def moved(weight: QuantizedWeight, device: torch.device, copy: bool = False) -> QuantizedWeight:
     format = format_of(weight)
-    tensors = {part: tensor.to(device) for part, tensor in format.pack(weight).items()}
+    tensors = {part: tensor.to(device, copy=copy) for part, tensor in format.pack(weight).items()}
     return replace(weight, **format.unpack(tensors))
 
 

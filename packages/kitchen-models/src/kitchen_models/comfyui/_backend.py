@@ -64,7 +64,8 @@ def register(undo: ExitStack, peer: Any, served: Collection[str]) -> None:
         peer.set_backend_priority(others())
 
     def others() -> list[str]:
-        return [name for name in peer.registry.selection_state()[0] if name != NAME]
+        # The releases that ComfyUI pins have no public way to read it.
+        return [name for name in peer.registry._priority if name != NAME]
 
     capabilities = {name: constraints(function) for name, function in functions.items()}
     for name in served:

@@ -12,6 +12,7 @@ from kitchen_models.comfyui._install import is_turned_off
 
 _KINDS = ("int8", "sol")
 _SLOT = "optimized_attention_override"
+_INT8_FROM = 1024
 _MOST_TOKENS = 1 << 20
 
 
@@ -92,9 +93,7 @@ class KitchenAttention:
                 "sparse_from": _number(
                     Attention.sparse_from, 0, _MOST_TOKENS, 1, "sol: fewer keys stay dense."
                 ),
-                "int8_from": _number(
-                    Attention.int8_from, 0, _MOST_TOKENS, 1, "Fewer keys stay with ComfyUI."
-                ),
+                "int8_from": _number(_INT8_FROM, 0, _MOST_TOKENS, 1, "Fewer keys stay with ComfyUI."),
             },
         }
 
@@ -107,7 +106,7 @@ class KitchenAttention:
         exact_tokens: int = 0,
         token_aug: int = 0,
         sparse_from: int = Attention.sparse_from,
-        int8_from: int = Attention.int8_from,
+        int8_from: int = _INT8_FROM,
     ) -> tuple[Any]:
         checks.one_of("KitchenAttention", "attention", attention, _KINDS)
         if not 0 <= dense_fraction <= 1:

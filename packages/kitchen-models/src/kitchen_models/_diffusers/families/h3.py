@@ -1,50 +1,53 @@
-"""MiniMax H3: the encoder of its video VAE."""
+"""MiniMax H3's transformer. Each token takes its modulation from a row of a small table."""
 
 from collections.abc import Iterator
 from typing import Any
 
-from diffusers.models.autoencoders import autoencoder_kl_minimax_h3 as stock
-from torch import Tensor, nn
-from torch.nn import functional
+import torch
+from diffusers.models.transformers.transformer_minimax_h3 import MiniMaxH3TransformerBlock
+from torch import Tensor
 
-import kitchen_core as ck
-from kitchen_models._diffusers import convolution, norms
-from kitchen_models._diffusers.override import Change, Fusion, Options
-
-
-def _fuse_encoder(encoder: Any, _options: Options) -> Iterator[Change]:
-    for module in encoder.modules():
-        if type(module) is stock.MiniMaxH3VideoCausalConv3d:
-            yield Change(module, _conv, (module is encoder.conv_out,), convolution.NOTE)
-        elif (
-            type(module) is stock.MiniMaxH3VideoResnetBlock3d
-            and module.conv1.spatial_padding_mode == "reflect"
-        ):
-            yield Change(module, _block)
-            for norm in (module.norm1, module.norm2):
-                yield Change(norm, _group_norm_silu_pad, note=norms.SILU_NOTE)
+from kitchen_models._attention import Router
+from kitchen_models._diffusers import steps
+from kitchen_models._diffusers.override import Fusion
+from kitchen_models._diffusers.twins import Twin, tokens, twin
+from kitchen_models._diffusers.wiring import block_fusion
+from kitchen_models._input import plain
+from kitchen_models._linear import with_residual
+from kitchen_models._steps.project import project
 
 
-def _conv(
-    conv: Any, is_last: bool, x: Tensor, *, padded: bool = False, residual: Tensor | None = None
-) -> Tensor:
-    if conv.spatial_padding and not padded:
-        x = functional.pad(x, (conv.spatial_padding,) * 4 + (0, 0), conv.spatial_padding_mode)
-    padding = ((conv.temporal_padding, 0), (0, 0), (0, 0))
-    out = convolution.run(x, conv.weight, conv.bias, conv.stride, padding, residual)
-    return out.contiguous() if is_last else out
+def _block(
+    block: Any,
+    router: Router | None,
+    hidden_states: Tensor,
+    temb: Tensor,
+    adaln_indices: Tensor,
+    rotary_emb: Any,
+    attention_mask: Tensor | None = None,
+) -> Tensor | None:
+    x, attn, tables = hidden_states, block.attn, steps.tables_of(rotary_emb, hidden_states)
+    if not steps.fits(attn, tables, split_half=True):
+        return None
+    table = block.adaln_proj(temb)
+
+    def rows(index: int) -> Tensor:
+        """Each is as large as x, so none is made before it is needed."""
+        return table[index].index_select(0, adaln_indices)
+
+    stream = steps.own_stream(attn, steps.normed(block.norm1, x, rows(1), rows(0)), tables)
+    attended = plain(steps.self_attention(router, attn, stream, mask=attention_mask, split_half=True))
+    x = with_residual(project(attn.to_out[0], attended), x, rows(2))
+    del attended
+    return with_residual(
+        steps.feed_forward(block.ff, steps.normed(block.norm2, x, rows(4), rows(3))), x, rows(5)
+    )
 
 
-def _group_norm_silu_pad(norm: nn.GroupNorm, x: Tensor, margin: int) -> Tensor:
-    pad = (margin, margin, margin, margin, 0)
-    return ck.group_norm_silu_pad3d(x, norm.weight, norm.bias, norm.num_groups, norm.eps, pad)
+def twins() -> Iterator[Twin]:
+    angles = torch.randn(5, 8).repeat(1, 2)
+    inputs = tokens(5), torch.randn(2, 8), torch.randint(6, (5,)), (angles.cos(), angles.sin())
+    yield twin(MiniMaxH3TransformerBlock(32, 2, 32, 16, 8, 1e-5, 1e-5), *inputs)
 
 
-def _block(block: Any, hidden_states: Tensor) -> Tensor:
-    x = hidden_states
-    shortcut = x if block.conv_shortcut is None else block.conv_shortcut(x)
-    x = block.conv1(block.norm1(x, block.conv1.spatial_padding), padded=True)
-    return block.conv2(block.norm2(x, block.conv2.spatial_padding), padded=True, residual=shortcut)
-
-
-FUSIONS: dict[type, Fusion] = {stock.MiniMaxH3VideoEncoder3d: _fuse_encoder}
+FUSIONS: dict[type, Fusion] = {MiniMaxH3TransformerBlock: block_fusion(_block, twins)}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from diffusers.models.autoencoders.vae import Decoder, Encoder
 from diffusers.models.controlnets.controlnet import ControlNetModel
 from diffusers.models.downsampling import Downsample2D
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from kitchen_models._diffusers import convolution, norms, residual_block
 from kitchen_models._diffusers.override import Change, Fusion, Options, stock_forward
+from kitchen_models._diffusers.twins import Twin, twin
 
 
 def _fuse_model(model: Any, options: Options) -> Iterator[Change]:
@@ -82,6 +84,19 @@ def _fuse_downsampler(module: Any, options: Options) -> Iterator[Change]:
 
 def _downsample(module: Any, hidden_states: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
     return convolution.convolve(module.conv, hidden_states, pad_after=True)
+
+
+def twins() -> Iterator[Twin]:
+    widths: dict[str, Any] = {"block_out_channels": (4, 8), "layers_per_block": 1, "norm_num_groups": 2}
+    yield twin(Encoder(down_block_types=("DownEncoderBlock2D",) * 2, **widths), torch.randn(1, 3, 4, 6))
+    yield twin(Decoder(up_block_types=("UpDecoderBlock2D",) * 2, **widths), torch.randn(1, 3, 2, 3))
+    blocks = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2}
+    inputs = torch.randn(2, 4, 4, 4), torch.tensor([3, 500])
+    unet = UNet2DModel(in_channels=4, resnet_time_scale_shift="scale_shift", **blocks, **widths)
+    yield twin(unet, *inputs, return_dict=False)
+    yield twin(
+        UNet2DConditionModel(mid_block_type=None, **blocks, **widths), *inputs, None, return_dict=False
+    )
 
 
 FUSIONS: dict[type, Fusion] = {

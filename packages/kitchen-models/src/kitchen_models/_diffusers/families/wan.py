@@ -1,68 +1,77 @@
-"""Wan's transformer: fused AdaLN and RoPE."""
+"""Wan's transformer."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from diffusers.models.attention_dispatch import dispatch_attention_fn
-from diffusers.models.normalization import FP32LayerNorm
-from diffusers.models.transformers.transformer_wan import WanAttnProcessor, WanTransformerBlock
+from diffusers.models.transformers.transformer_wan import WanTransformerBlock
 from torch import Tensor, nn
 
-import kitchen_core as ck
-from kitchen_models._diffusers.override import Change, Fusion, Options, stock_forward
+from kitchen_models._attention import Router
+from kitchen_models._diffusers import steps
+from kitchen_models._diffusers.override import Fusion
+from kitchen_models._diffusers.twins import Twin, rotation, tokens, twin
+from kitchen_models._diffusers.wiring import block_fusion
+from kitchen_models._input import Input, plain
+from kitchen_models._steps.project import project
+
+# Any tokens before these are a picture's.
+_TEXT_TOKENS = 512
 
 
-def _fuse_block(block: Any, _options: Options) -> Iterator[Change]:
-    has_rope = type(block.attn1.processor) is WanAttnProcessor
-    yield Change(block, _block, note="fused AdaLN and RoPE" if has_rope else "fused AdaLN")
-    yield Change(block.attn1, _self_attention)
-    if type(block.norm2) is FP32LayerNorm:
-        yield Change(block.norm2, _layer_norm)
-
-
-def _layer_norm(norm: nn.LayerNorm, inputs: Tensor) -> Tensor:
-    return ck.adaln(inputs, norm.weight.float() - 1, norm.bias, norm.eps)
+def _cross_attention(router: Router | None, attn: Any, x: Input, context: Tensor) -> Tensor:
+    q = steps.with_norm(attn, attn.norm_q, project(attn.to_q, x))
+    has_picture = attn.add_k_proj is not None
+    k, v = steps.keys_and_values(attn, plain(context[:, -_TEXT_TOKENS:] if has_picture else context))
+    out = steps.attend(router, attn, q, steps.with_norm(attn, attn.norm_k, k), v)
+    if not has_picture:
+        return out
+    picture = plain(context[:, :-_TEXT_TOKENS])
+    if attn.fused_projections:
+        k, v = project(attn.to_added_kv, picture).chunk(2, -1)
+    else:
+        k, v = project(attn.add_k_proj, picture), project(attn.add_v_proj, picture)
+    return out + steps.attend(router, attn, q, steps.with_norm(attn, attn.norm_added_k, k), v)
 
 
 def _block(
-    block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: Any
-) -> Tensor:
-    # Six vectors for each batch item, or in Wan 2.2 for each token.
-    modulation = block.scale_shift_table + (temb if temb.ndim == 4 else temb[:, None]).float()
-    shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = modulation.unbind(2)
-    x = hidden_states
-    attended = block.attn1(ck.adaln(x, scale, shift, block.norm1.eps), None, None, rotary_emb)
-    x = torch.addcmul(x, attended, gate.to(x.dtype))
-    x = x + block.attn2(block.norm2(x), encoder_hidden_states, None, None)
-    mixed = block.ffn(ck.adaln(x, mlp_scale, mlp_shift, block.norm3.eps))
-    return torch.addcmul(x, mixed, mlp_gate.to(x.dtype))
-
-
-def _self_attention(
-    attn: Any,
+    block: Any,
+    router: Router | None,
     hidden_states: Tensor,
-    encoder_hidden_states: Tensor | None = None,
-    attention_mask: Tensor | None = None,
-    rotary_emb: tuple[Tensor, Tensor] | None = None,
-    **more: Any,
-) -> Tensor:
-    """Applies RoPE in one pass. The processor stays, since diffusers' hooks look up its class."""
-    stock = attn.processor
-    if type(stock) is not WanAttnProcessor or encoder_hidden_states is not None or rotary_emb is None or more:
-        return stock_forward(attn, hidden_states, encoder_hidden_states, attention_mask, rotary_emb, **more)
-    if attn.fused_projections:
-        q, k, v = attn.to_qkv(hidden_states).chunk(3, -1)
-    else:
-        q, k, v = attn.to_q(hidden_states), attn.to_k(hidden_states), attn.to_v(hidden_states)
-    q, k, v = (x.unflatten(2, (attn.heads, -1)) for x in (attn.norm_q(q), attn.norm_k(k), v))
-    # The tables hold each angle twice.
-    cos, sin = (table[..., ::2].float() for table in rotary_emb)
-    q, k = ck.apply_rope(q, k, torch.stack((cos, -sin, sin, cos), -1).unflatten(-1, (2, 2)))
-    out = dispatch_attention_fn(
-        q, k, v, attention_mask, backend=stock._attention_backend, parallel_config=stock._parallel_config
+    encoder_hidden_states: Tensor,
+    temb: Tensor,
+    rotary_emb: Any,
+) -> Tensor | None:
+    x, context, first, second = hidden_states, encoder_hidden_states, block.attn1, block.attn2
+    tables = tuple(table.squeeze(2) for table in steps.tables_of(rotary_emb, x))
+    if not steps.fits(first, tables) or (second.add_k_proj is not None and context.shape[1] <= _TEXT_TOKENS):
+        return None
+
+    def modulation(index: int) -> Tensor:
+        """For each batch item, or in Wan 2.2 for each token, when all six at once would be large."""
+        return (
+            block.scale_shift_table[:, index] + temb[:, :, index].float() if temb.ndim == 4 else table[index]
+        )
+
+    table = () if temb.ndim == 4 else (block.scale_shift_table + temb.float()).chunk(6, 1)
+    stream = steps.own_stream(first, steps.normed(block.norm1, x, modulation(1), modulation(0)), tables)
+    x = project(first.to_out[0], plain(steps.self_attention(router, first, stream)), x, modulation(2))
+    normed = plain(x) if type(block.norm2) is nn.Identity else steps.normed(block.norm2, x)
+    x = project(second.to_out[0], plain(_cross_attention(router, second, normed, context)), x)
+    del normed
+    return steps.feed_forward(
+        block.ffn, steps.normed(block.norm3, x, modulation(4), modulation(3)), x, modulation(5)
     )
-    return attn.to_out[1](attn.to_out[0](out.flatten(2).type_as(q)))
 
 
-FUSIONS: dict[type, Fusion] = {WanTransformerBlock: _fuse_block}
+def twins() -> Iterator[Twin]:
+    x, tables = tokens(5), rotation(1, 5, 1, 16)
+    yield twin(WanTransformerBlock(32, 16, 2), x, tokens(3), torch.randn(2, 6, 32), tables)
+    yield twin(
+        WanTransformerBlock(32, 16, 2, cross_attn_norm=True), x, tokens(3), torch.randn(2, 5, 6, 32), tables
+    )
+    with_picture = WanTransformerBlock(32, 16, 2, cross_attn_norm=True, added_kv_proj_dim=32)
+    yield twin(with_picture, x, tokens(_TEXT_TOKENS + 2), torch.randn(2, 6, 32), tables)
+
+
+FUSIONS: dict[type, Fusion] = {WanTransformerBlock: block_fusion(_block, twins)}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from kitchen_models._diffusers import convolution, norms
 from kitchen_models._diffusers.override import Change, Fusion, Options, pass_through, stock_forward
+from kitchen_models._diffusers.twins import Twin, vae_twin
 
 _CHANNELS_LAST = torch.channels_last_3d
 _CACHED_FRAMES = 2
@@ -108,6 +109,12 @@ def _block(block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) 
         x = conv(joined, past_frames=past_frames, residual=residual)
         del joined
     return x
+
+
+def twins() -> Iterator[Twin]:
+    for kind in (wan.AutoencoderKLWan, qwen.AutoencoderKLQwenImage):
+        vae = kind(base_dim=4, z_dim=4, dim_mult=[1, 2], num_res_blocks=1, temperal_downsample=[True])
+        yield vae_twin(vae, 1, 3, 5, 4, 4)
 
 
 FUSIONS: dict[type, Fusion] = {

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 import kitchen_core as ck
 from kitchen_models._diffusers import convolution, norms, residual_block
 from kitchen_models._diffusers.override import Change, Fusion, Options, pass_through, runs, stock_forward
+from kitchen_models._diffusers.twins import Twin, vae_twin
 
 _RMS_NORMS = (video15.HunyuanVideo15RMS_norm, refiner.HunyuanImageRefinerRMS_norm)
 
@@ -83,6 +84,24 @@ def _image_block(block: Any, int8: bool, x: Tensor) -> Tensor:
     return (
         residual_block.forward(block, x, int8) if residual_block.is_intact(block) else stock_forward(block, x)
     )
+
+
+def twins() -> Iterator[Twin]:
+    small: dict[str, Any] = {"latent_channels": 4, "layers_per_block": 1}
+    yield vae_twin(
+        video.AutoencoderKLHunyuanVideo(**small, block_out_channels=(4, 4, 4, 8), norm_num_groups=2),
+        1,
+        3,
+        5,
+        8,
+        8,
+    )
+    for kind in (video15.AutoencoderKLHunyuanVideo15, refiner.AutoencoderKLHunyuanImageRefiner):
+        vae = kind(
+            **small, block_out_channels=(8, 8, 16), spatial_compression_ratio=4, temporal_compression_ratio=2
+        )
+        yield vae_twin(vae, 1, 3, 3, 8, 8)
+    yield vae_twin(image.AutoencoderKLHunyuanImage(3, 3, 4, (32, 64), 1, 2, 8), 1, 3, 4, 4)
 
 
 FUSIONS: dict[type, Fusion] = {
