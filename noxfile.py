@@ -15,7 +15,7 @@ from nox.command import CommandFailed
 sys.path.insert(0, str(Path(__file__).parent))
 sys.path.insert(0, str(Path(__file__).parent / "shared" / "cmake"))
 from targets import GENERIC, RDNA, choose_targets
-from tools import budgets, comfyui_archive, environment, release, version, wine
+from tools import budgets, comfyui_archive, environment, release, toolchains, version, wine
 from tools.environment import KERNEL_PACKAGES, PACKAGES, ROOT
 
 # The sessions share one environment of their own making.
@@ -67,6 +67,17 @@ def demo(session: nox.Session) -> None:
     env.install_groups("demo")
     env.install_packages(["kitchen-core", *(KERNEL_PACKAGES if _has_gpu() else [])])
     _run(session, "-m", "kitchen_core", "demo", *session.posargs)
+    print("\nFor pictures from trained models, run `python dev.py images`. It downloads 480 MB.")
+
+
+@nox.session
+def images(session: nox.Session) -> None:
+    """Run examples/images.py: a trained VAE and DDPM, stock and optimized, side by side."""
+    env = environment.shared()
+    env.install_torch()
+    env.install_groups("images")
+    env.install_packages(["kitchen-core", "kitchen-models", *(KERNEL_PACKAGES if _has_gpu() else [])])
+    _run(session, "examples/images.py", *session.posargs)
 
 
 @nox.session
@@ -157,6 +168,39 @@ def wine_tests(session: nox.Session) -> None:
     """Run the tests that need no GPU under Wine, on the Windows wheels."""
     with wine.installed(WINE_PYTHONS[0], _windows_release(WINE_PYTHONS[:1])) as python:
         python.run("-m", "pytest", "-q", "-rfEs", "--backends=eager", *session.posargs)
+
+
+@nox.session
+def fuzz(session: nox.Session) -> None:
+    """Fuzz the reading of checkpoints, for an hour unless `-- --seconds N` says otherwise."""
+    _install_for_tests(_test_targets(*SIMULATED))
+    environment.shared().install_groups("fuzz")
+    _run(session, "tests/fuzz/run.py", ROOT / ".nox" / "fuzz", *session.posargs)
+
+
+@nox.session
+def oldest(session: nox.Session) -> None:
+    """Run the fused blocks' tests on the oldest diffusers that Kitchen claims."""
+    _install_for_tests(_test_targets(*SIMULATED))
+    folder = ROOT / ".nox" / "oldest"
+    environment.shared().pip_install("--no-deps", "--upgrade", "--target", folder, "--group=oldest")
+    _run(
+        session,
+        "-m",
+        "pytest",
+        "-q",
+        "--backends=eager",
+        f"--override-ini=pythonpath=tests {folder}",
+        "tests/models/test_releases.py",
+    )
+
+
+@nox.session
+def workflows(session: nox.Session) -> None:
+    """Check the release workflow with actionlint."""
+    session.run(
+        toolchains.conda_prefix("actionlint", "--no-deps", "actionlint") / "bin/actionlint", external=True
+    )
 
 
 @nox.session

@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import kitchen_core
-from kitchen_core._engine.calling import recording
+from kitchen_core._engine.recorder import recording
 
 
 @contextmanager

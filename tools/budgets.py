@@ -27,13 +27,17 @@ BUDGETS = {
     "fp8/*": Budget(vgprs=48, lds_bytes=16384, waves_per_simd=16),
     "int8/*": Budget(vgprs=48, lds_bytes=16384, waves_per_simd=16),
     "adaln/*": Budget(vgprs=112, lds_bytes=2048, waves_per_simd=8),
-    "convrot/quantize_any": Budget(vgprs=192, lds_bytes=4096, waves_per_simd=5),
+    "convrot/quantize_any": Budget(vgprs=160, lds_bytes=4096, waves_per_simd=6),
+    "convrot/quantize_normed": Budget(vgprs=128, lds_bytes=6144, waves_per_simd=8),
     "convrot/*": Budget(vgprs=128, lds_bytes=4096, waves_per_simd=8),
     # kitchen-gemm. Two blocks on a WGP, so that one multiplies while the other waits at a barrier.
     "gemm_*/*_0": Budget(vgprs=256, lds_bytes=49152, waves_per_simd=4),
     "gemm_*/*_1": Budget(vgprs=256, lds_bytes=32768, waves_per_simd=4),
     "gemm_*/*_2": Budget(vgprs=224, lds_bytes=32768, waves_per_simd=4),
     "gemm_*/*_3": Budget(vgprs=160, lds_bytes=32768, waves_per_simd=4),
+    "gemm_*/*_4": Budget(vgprs=256, lds_bytes=65536, waves_per_simd=4),
+    "gemm_wide/*": Budget(vgprs=192, lds_bytes=65536, waves_per_simd=8),
+    "widen_fp8/*": Budget(vgprs=28, lds_bytes=0, waves_per_simd=16),
     "gemv_i8/*": Budget(vgprs=48, lds_bytes=0, waves_per_simd=16),
     # kitchen-attn: INT8 attention.
     "attention/attend_64x*": Budget(vgprs=160, lds_bytes=8192, waves_per_simd=6),
@@ -41,9 +45,12 @@ BUDGETS = {
     "attention/attend_128x64": Budget(vgprs=216, lds_bytes=16384, waves_per_simd=4),
     "attention/attend_128x128": Budget(vgprs=200, lds_bytes=16384, waves_per_simd=4),
     "attention/attend_256x*": Budget(vgprs=216, lds_bytes=49152, waves_per_simd=4),
-    "attention_prepare/*_measure": Budget(vgprs=208, lds_bytes=1024, waves_per_simd=4),
-    "attention_prepare/*_256": Budget(vgprs=192, lds_bytes=32768, waves_per_simd=5),
-    "attention_prepare/*": Budget(vgprs=96, lds_bytes=16384, waves_per_simd=10),
+    "attention_survey/*": Budget(vgprs=208, lds_bytes=17472, waves_per_simd=4),
+    "attention_measure/*_measure": Budget(vgprs=208, lds_bytes=1024, waves_per_simd=4),
+    "attention_measure/*_256": Budget(vgprs=192, lds_bytes=32832, waves_per_simd=5),
+    "attention_measure/*": Budget(vgprs=112, lds_bytes=16448, waves_per_simd=9),
+    "attention_pack/*_256": Budget(vgprs=200, lds_bytes=26688, waves_per_simd=5),
+    "attention_pack/*": Budget(vgprs=104, lds_bytes=13376, waves_per_simd=9),
     # Exact attention.
     "half_pack/*": Budget(vgprs=168, lds_bytes=0, waves_per_simd=6),
     # A wave's queries and sums take 128 registers at D = 128, and up to 192 in the others.
@@ -60,7 +67,12 @@ BUDGETS = {
     # RoPE.
     "rope/*_f32": Budget(vgprs=160, lds_bytes=0, waves_per_simd=6),
     "rope/*": Budget(vgprs=128, lds_bytes=0, waves_per_simd=8),
+    "rope_tokens/*": Budget(vgprs=96, lds_bytes=32, waves_per_simd=10),
     # kitchen-vae.
+    "conv_int8/*_0": Budget(vgprs=256, lds_bytes=49152, waves_per_simd=4),
+    "conv_int8/*_1": Budget(vgprs=192, lds_bytes=24576, waves_per_simd=5),
+    "quantize_conv/*": Budget(vgprs=128, lds_bytes=36, waves_per_simd=8),
+    "fold_filters/*": Budget(vgprs=80, lds_bytes=0, waves_per_simd=12),
     "conv/*_0": Budget(vgprs=256, lds_bytes=49152, waves_per_simd=4),
     "conv/*_1": Budget(vgprs=224, lds_bytes=28672, waves_per_simd=4),
     "conv/*_2": Budget(vgprs=176, lds_bytes=32768, waves_per_simd=4),

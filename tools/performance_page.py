@@ -1,97 +1,135 @@
-"""Rewrites the chart and the tables of docs/performance.md from the output of `kitchen bench --json`.
+"""Rewrites the chart and the tables of docs/performance.md from the rows in docs/figures/.
 
-python tools/performance_page.py RESULTS.json
+python tools/performance_page.py [RESULTS.json ...]
+
+Files from `kitchen bench --json` first replace the rows that were measured on Hopper.
 """
 
 import json
-import math
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-_GENERATED = re.compile(r"(<!-- bench -->\n).*?(<!-- /bench -->)", re.DOTALL)
+RADEON, HOPPER = DOCS / "figures" / "radeon.json", DOCS / "figures" / "hopper.json"
 
-Case = Mapping[str, Any]
-
-
-def _group(case: Case) -> str:
-    return "/".join(case["name"].split("/")[:2])
+Row = Mapping[str, Any]
 
 
-def _time(case: Case, contender: str) -> str:
-    if contender not in case["timings"]:
-        return ""
-    ms = case["timings"][contender]["ms"]
-    value = ms * 1e3 if case["clock"] == "host" else ms
-    text = f"{value:.{max(0, 2 - math.floor(math.log10(value)))}f}"
-    return text + (f" ({case['speedups'][contender]:.2f}x)" if contender in case["speedups"] else "")
+def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(row)} |\n" for row in (heading, ["---"] * len(heading), *rows))
 
 
-def _table(group: str, cases: Sequence[Case], means: Mapping[str, Any]) -> Iterator[str]:
-    contenders = list(dict.fromkeys(name for case in cases for name in case["timings"]))
-    limit = next(iter(cases[0]["timings"]["kitchen"]["shares"]), None)
-    unit = "us on the host" if cases[0]["clock"] == "host" else "ms"
-    heading = [f"`{group}`, {unit}", *contenders, *([f"Share of {limit}"] if limit else [])]
-    rows = [heading, ["---"] * len(heading)]
-    for case in cases:
-        share = case["timings"]["kitchen"]["shares"].get(limit)
-        row = [case["name"].removeprefix(f"{group}/"), *(_time(case, name) for name in contenders)]
-        rows.append([*row, *([f"{share:.0%}" if share else ""] if limit else [])])
-    if len(cases) > 1 and means:
-        ratios = [f"**{means[name]['speedup']:.2f}x**" if name in means else "" for name in contenders]
-        rows.append(["Geometric mean", *ratios, *([""] if limit else [])])
-    yield from (f"| {' | '.join(row)} |" for row in rows)
-    yield ""
+def _mean(ratios: Sequence[float]) -> str:
+    if len(ratios) < 2:
+        return "".join(f"{ratio:.2f}x" for ratio in ratios)
+    return f"**{geometric_mean(ratios):.2f}x** ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def tables(results: Mapping[str, Any]) -> str:
-    timed = sorted((case for case in results["cases"] if "kitchen" in case["timings"]), key=_group)
-    limits = results["limits_per_s"]
-    lines = [
-        f"{results['device']['name']}, torch {results['torch']}, {results['peer']}. Measured limits: copy "
-        f"{limits['copy'] / 1e9:.0f} GB/s, 16-bit matmul {limits['16-bit matmul'] / 1e12:.0f} T/s.",
-        "",
-    ]
-    for group, cases in groupby(timed, _group):
-        lines += _table(group, list(cases), results["geometric_means"].get(group, {}))
-    return "\n".join(lines)
+def _modelled(rows: Sequence[Row], field: str = "ms") -> dict[tuple[str, str], list[float]]:
+    """Speeds over comfy-kitchen, by op and card."""
+    ratios = defaultdict(list)
+    for row in rows:
+        ratios[row["call"].partition("/")[0], row["card"]].append(row["peer"][field] / row["kitchen"][field])
+    return ratios
 
 
-def chart(results: Mapping[str, Any], path: Path) -> None:
-    """Each group's geometric mean against the peer as a bar, and its cases as dots."""
-    means = {group: by["peer"]["speedup"] for group, by in results["geometric_means"].items() if "peer" in by}
-    groups = sorted(means, key=means.__getitem__)
-    figure = Figure(figsize=(7.5, 0.9 + 0.25 * len(groups)), layout="constrained")
+def radeon_table(rows: Sequence[Row]) -> str:
+    whole, alone = _modelled(rows), _modelled(rows, "main_kernel_ms")
+    ops, cards = (list(dict.fromkeys(names)) for names in zip(*whole, strict=True))
+
+    def lines() -> Iterator[list[str]]:
+        for op in ops:
+            yield [f"`{op}`, {len(whole[op, cards[0]])} shapes", *(_mean(whole[op, card]) for card in cards)]
+            if op == "int8_linear":
+                yield ["Its GEMM alone", *(_mean(alone[op, card]) for card in cards)]
+
+    return _table(["Modelled, over comfy-kitchen", *cards], lines())
+
+
+def chart(rows: Sequence[Row], path: Path) -> None:
+    ratios = dict(sorted(_modelled(rows).items(), key=lambda item: item[0][0]))
+    figure = Figure(figsize=(7.5, 1.1 + 0.27 * len(ratios)), layout="constrained")
     axes = figure.subplots()
-    axes.barh(groups, [means[group] - 1 for group in groups], left=1, color="#8fb8de")
-    for case in results["cases"]:
-        if "peer" in case["speedups"]:
-            axes.plot(case["speedups"]["peer"], groups.index(_group(case)), ".", color="#1d3557")
+    axes.axvspan(1 / 1.2, 1.2, color="#eeeeee", label="too close to tell")
+    for (op, card), own in ratios.items():
+        axes.barh(f"{op}, {card}", geometric_mean(own) - 1, left=1, color="#8fb8de")
+        axes.plot(own, [f"{op}, {card}"] * len(own), ".", color="#1d3557")
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_xlabel("Speed over comfy-kitchen: geometric mean (bar), each case (dots)")
-    axes.set_title(f"Measured on an {results['device']['name']}")
-    axes.margins(y=0.01)
+    axes.set_xlabel("Modelled speed over comfy-kitchen: mean (bar), each shape (dots)")
+    axes.legend(loc="center right")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "kitchen"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def main(results_file: str) -> None:
-    results = json.loads(Path(results_file).read_text(encoding="utf-8"))
+def _over(row: Row, rival: str, ours: str = "kitchen") -> list[float]:
+    return [row["ms"][rival] / row["ms"][ours]] if {rival, ours} <= row["ms"].keys() else []
+
+
+def model_table(rows: Sequence[Row]) -> str:
+    def line(row: Row) -> list[str]:
+        speeds = (_mean(_over(row, rival)) for rival in ("torch", "compiled"))
+        peaks = " / ".join(
+            str(row["peak_mib"][name]) for name in ("kitchen", "torch") if name in row["peak_mib"]
+        )
+        return [f"`{row['case'].removeprefix('model/')}`", f"{row['ms']['kitchen']:.3g}", *speeds, peaks]
+
+    models = [row for row in rows if row["case"].startswith("model/")]
+    transformers = [row for row in models if "/transformer/" in row["case"]]
+    means = (_mean([x for row in transformers for x in _over(row, rival)]) for rival in ("torch", "compiled"))
+    heading = ["Case", "Kitchen, ms", "Over diffusers", "Over compiled", "Peak MiB, Kitchen / diffusers"]
+    return _table(heading, [*map(line, models), ["The transformers' mean", "", *means, ""]])
+
+
+def kernel_table(rows: Sequence[Row]) -> str:
+    groups = defaultdict(list)
+    for row in rows:
+        if not row["case"].startswith("model/"):
+            groups["/".join(row["case"].split("/")[:2])].append(row)
+    columns = [("peer", "kitchen"), ("torch", "kitchen"), ("peer", "portable")]
+    lines = (
+        [f"`{group}`", str(len(own)), *(_mean([x for row in own for x in _over(row, *by)]) for by in columns)]
+        for group, own in sorted(groups.items())
+    )
+    heading = ["Group", "Cases", "Over comfy-kitchen", "Over PyTorch", "Portable loops over comfy-kitchen"]
+    return _table(heading, lines)
+
+
+def measured_rows(results: Row) -> Iterator[Row]:
+    for case in results["cases"]:
+        if "kitchen" in (timings := case["timings"]):
+            yield {
+                "device": results["device"]["name"],
+                "case": case["name"],
+                "ms": {name: float(f"{timing['ms']:.4g}") for name, timing in timings.items()},
+                "peak_mib": {name: timing["peak_bytes"] >> 20 for name, timing in timings.items()},
+                "share_outside_kernels": case["profile"] and round(case["profile"]["outside"], 3),
+            }
+
+
+def main(*results: str) -> None:
+    if results:
+        rows = [row for name in results for row in measured_rows(json.loads(Path(name).read_bytes()))]
+        HOPPER.write_text("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n", encoding="utf-8")
+    radeon, hopper = (json.loads(path.read_bytes()) for path in (RADEON, HOPPER))
+    tables = {"radeon": radeon_table(radeon), "models": model_table(hopper), "kernels": kernel_table(hopper)}
     page = DOCS / "performance.md"
-    text = _GENERATED.sub(
-        lambda found: found[1] + tables(results) + found[2], page.read_text(encoding="utf-8")
+    text = re.sub(
+        r"<!-- (\w+) -->\n.*?<!-- /\1 -->",
+        lambda found: f"<!-- {found[1]} -->\n{tables[found[1]]}<!-- /{found[1]} -->",
+        page.read_text(encoding="utf-8"),
+        flags=re.DOTALL,
     )
     page.write_text(text, encoding="utf-8")
-    chart(results, DOCS / "performance.svg")
+    chart(radeon, DOCS / "figures" / "radeon.svg")
 
 
 if __name__ == "__main__":

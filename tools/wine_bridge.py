@@ -37,7 +37,7 @@ def add_runtime(torch_libraries: Path) -> None:
             f"-l{simulator.stem.removeprefix('lib')}",
             f"-Wl,-rpath,{simulator.parent}",
         ]
-        inputs = [Path(_RUNTIME).with_suffix(".spec"), "bridge.c"]
+        inputs = [f"{Path(_RUNTIME).stem}.spec", "bridge.c"]
         subprocess.run(["winegcc", "-m64", "-shared", *inputs, "-o", _RUNTIME, *link], cwd=folder, check=True)
         shutil.copy(Path(folder, f"{_RUNTIME}.so"), torch_libraries / _RUNTIME)
     _forwarding_dll(torch_libraries / "c10_hip.dll", "int device(int* a)", _RUNTIME, "hipGetDevice", "a")

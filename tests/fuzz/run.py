@@ -2,8 +2,8 @@
 
     python dev.py fuzz -- --seconds 3600
 
-The folder keeps the corpus between runs. The run goes on past a finding: the first input of each kind stays in
-its findings/ with its traceback, and the exit status is then 1. `--seconds 0` tries them again.
+The folder keeps the corpus between runs. The run goes on past a finding: the first input of each kind stays
+in its findings/ with its traceback, and the exit status is then 1. `--seconds 0` tries them again.
 """
 
 import argparse

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import sys
 from pathlib import Path
@@ -10,14 +11,21 @@ from pathlib import Path
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--write", action="store_true", help="fit anew, and replace timing/fitted.json")
+    parser.add_argument("reports", nargs="*", type=Path, help="files of `kitchen report`, to refit from")
     options = parser.parse_args()
+    os.environ["KITCHEN_FIRST_USE_CHECK"] = "0"
     sys.path[0] = str(Path(__file__).resolve().parents[1])
-    from simulator.timing import CARDS, model, published
+    from simulator.timing import CARDS, model, ours, published
 
+    stored = json.loads(model.FITTED.read_text())
+    if options.reports or options.write:
+        found = ours.refit(options.reports) if options.reports else published.fit_families()
+        stored |= {family: own._asdict() for family, own in found.items()}
+    print(text := json.dumps(stored, indent=2))
     if options.write:
-        numbers = {family: own._asdict() for family, own in published.fit_families().items()}
-        model.FITTED.write_text(json.dumps(numbers, indent=2) + "\n")
-    print(model.FITTED.read_text())
+        model.FITTED.write_text(text + "\n")
+    if options.reports:
+        return
     for use in ("fit", "held out"):
         print(f"{use}: the modelled time over the published one, and with the least and most latency")
         errors = []

@@ -91,6 +91,12 @@ class Machine(platform.Platform):
             return None
         return (len(self._devices) > 1 and self._placement(tensor)) or self._devices[0]
 
+    def place_of(self, tensor: torch.Tensor) -> Any:
+        return self.device_of(tensor) or tensor.device
+
+    def allocator(self, device: Device) -> Callable[..., torch.Tensor]:
+        return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
     def torch_device(self, device: Device) -> torch.device:
         return torch.device("cpu")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import kitchen_core
-from kitchen_core._engine.calling import recording
+from kitchen_core._engine.recorder import recording
 from simulator.launches import KINDS, Counts, Launch
 from simulator.loops import Loop, steady_state
 from simulator.machine import simulate

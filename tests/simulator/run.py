@@ -3,7 +3,7 @@
     python tests/simulator/run.py TARGET[,TARGET...] SCRIPT [ARGS]
     python tests/simulator/run.py TARGET[,TARGET...] -m MODULE [ARGS]
 
-The exit status is the script's. The last line on standard error is `launches: N`.
+The exit status is the script's. The last line on standard error is `launches: N`, of this process.
 """
 
 import atexit
@@ -23,7 +23,9 @@ def main(arguments: list[str]) -> None:
     if not as_module and not Path(program).exists():
         raise SystemExit(f"there is no script {program}")
 
-    sys.path[0] = str(Path(__file__).resolve().parents[1])
+    # It stays on the path, for the processes in which `kitchen selftest` checks each of several GPUs.
+    sys.path.append(str(Path(__file__).resolve().parents[1]))
+    sys.path[0] = sys.path[-1]
     import simulator
 
     sys.path[0] = str(Path.cwd() if as_module else Path(program).resolve().parent)

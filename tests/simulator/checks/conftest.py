@@ -1,4 +1,9 @@
+import sys
+
 import pytest
+
+if sys.platform == "win32":
+    pytest.skip("these build the simulator and its test kernels, which needs Linux", allow_module_level=True)
 
 from simulator import simulate
 from simulator.checks.compiler import FAMILIES, code_object

@@ -50,6 +50,13 @@ def test_bad_command_lines(arguments, message):
     assert message in result.stderr
 
 
+def test_selftest_reaches_each_of_several_devices():
+    """Each is checked in a process of its own, which must find the simulator."""
+    result = run("run.py", "gfx90c,gfx906", "-m", "kitchen_core", "selftest")
+    assert "GPU 1" in result.stdout
+    assert "crashed" not in result.stdout
+
+
 def test_counts_are_printed():
     result = run("counts.py", "quant/fp8", "--targets", "gfx1201")
     assert result.returncode == 0, result.stderr

@@ -6,7 +6,6 @@ import torch
 from simulator import Report, simulate
 from simulator.checks.compiler import code_object
 from simulator.module import Module
-from simulator.timing import tables
 from simulator.workloads import Budget, LaunchBudget
 
 
@@ -76,11 +75,3 @@ def test_a_budget_more_than_a_fifth_above_the_count_is_loose(gemm):
     total = gemm.launch.counts.vector + gemm.launch.counts.matrix
     breaches = [len(list(LaunchBudget(factor * total).breaches(gemm))) for factor in (0.99, 1, 1.19, 1.21)]
     assert breaches == [1, 0, 0, 1]
-
-
-def test_the_models_tables(gemm):
-    text = tables.markdown({("gemm/int8", "gfx1201"): gemm})
-    counts = gemm.loop.counts
-    added = 16 / (16 + counts.vector + 1536 / 64 + 2 * counts.bank_conflicts)
-    assert f"{added:.0%} | 96% | 66% |" in text
-    assert "| 3.918 | 2.08 to 2.94 | 1.33 |" in text

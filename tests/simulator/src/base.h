@@ -59,4 +59,9 @@ constexpr i32 leading_zeros(auto x) { return x ? std::countl_zero(x) : -1; }
 constexpr i32 trailing_zeros(auto x) { return x ? std::countr_zero(x) : -1; }
 constexpr i32 leading_signs(i32 x) { return leading_zeros(u32(x ^ (x >> 31))); }
 
+// Plays a card on which v_cvt_pk_norm_u16_f32 does not round to nearest.
+inline bool truncates_unorm = false;
+// False while launches are only traced, on data that means nothing.
+inline bool values_matter = true;
+
 }  // namespace sim

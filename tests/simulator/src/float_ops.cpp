@@ -42,11 +42,13 @@ u32 to_u32(double x) { return to_integer<u32>(x, 0, UINT32_MAX); }
 u32 to_i16(float x) { return to_integer<i32>(x, -32768, 32767) & 0xffff; }
 u32 to_u16(float x) { return to_integer<i32>(x, 0, 65535); }
 
-u32 to_unorm16(float x) { return to_integer<i32>(std::nearbyint(65535.0 * x), 0, 65535); }
+u32 to_unorm16(float x) {
+  return to_integer<i32>(truncates_unorm ? std::trunc(65535.0 * x) : std::nearbyint(65535.0 * x), 0, 65535);
+}
 u32 to_snorm16(float x) { return to_integer<i32>(std::nearbyint(32767.0 * x), -32767, 32767) & 0xffff; }
 
 u32 insert_u8(float x, u32 position, u32 word, bool active) {
-  if (active && x > 0 && x < 255 && x != std::trunc(x)) {
+  if (values_matter && active && x > 0 && x < 255 && x != std::trunc(x)) {
     fault("undocumented rounding: v_cvt_pk_u8_f32 was given %g, which is not an integer", x);
   }
   const u32 shift = 8 * (position & 3);

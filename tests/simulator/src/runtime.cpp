@@ -280,6 +280,7 @@ EXPORT void simConfigure(int devices, const char** targets, u64 instruction_limi
   runtime.instruction_limit = instruction_limit;
   runtime.profiling = profiling;
   runtime.tracing.reset();
+  sim::values_matter = true;
   runtime.traces.clear();
   runtime.planned_failure.clear();
   current_device = 0;
@@ -287,6 +288,8 @@ EXPORT void simConfigure(int devices, const char** targets, u64 instruction_limi
 }
 
 EXPORT void simFailNextLaunch(const char* message) { runtime.planned_failure = message; }
+
+EXPORT void simTruncateUnorm(int truncates) { sim::truncates_unorm = truncates; }
 
 EXPORT void simForgetTensors() { runtime.tensors.clear(); }
 
@@ -304,7 +307,10 @@ EXPORT const char* simTakeLaunches() {
 }
 
 // Until the next simConfigure, launches are traced for the timing model and compute nothing.
-EXPORT void simTrace(const timing::Caches* caches) { runtime.tracing = *caches; }
+EXPORT void simTrace(const timing::Caches* caches) {
+  runtime.tracing = *caches;
+  sim::values_matter = false;
+}
 
 // The oldest trace not yet taken. Answers its length, or 0 if there is none.
 EXPORT u64 simTakeTrace(const char** bytes) {

@@ -80,8 +80,9 @@ def _folder(release: str) -> Path | None:
     folder = Path(os.environ.get("KITCHEN_PEER_RELEASES", ""), release)
     if not (folder / "comfy_kitchen").is_dir():
         raise FileNotFoundError(
-            f"comfy-kitchen {release} is not in {folder.resolve()}. Name a folder in KITCHEN_PEER_RELEASES, and "
-            f"run: pip install --no-deps --target $KITCHEN_PEER_RELEASES/{release} comfy-kitchen=={release}"
+            f"comfy-kitchen {release} is not in {folder.resolve()}. Name a folder in KITCHEN_PEER_RELEASES, "
+            f"and run: pip install --no-deps --target $KITCHEN_PEER_RELEASES/{release} "
+            f"comfy-kitchen=={release}"
         )
     return folder
 

@@ -61,8 +61,8 @@ def points(use: str) -> list[Point]:
     ):
         group, card = list(run), CARDS[name]
         if setting == "halved period":
-            # No release has the large tile without its stagger at multiples of 4096. At an odd multiple of 2048
-            # it does not stagger, and slices half as wide then crowd as the real ones did at 16384.
+            # No release has the large tile without its stagger at multiples of 4096. At an odd multiple of
+            # 2048 it has none, and slices half as wide then crowd as the real ones did at 16384.
             card = dataclasses.replace(card, slice_bytes=card.slice_bytes // 2)
         # It takes the large tile only for a grid that is several times the card.
         told_wgps = 100_000 if setting == "smaller tile" else 0

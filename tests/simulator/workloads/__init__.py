@@ -39,6 +39,7 @@ class Budget:
     lds_per_matrix: float
     bank_conflicts: float = 0
     waves_per_simd: float = 0  # at least
+    whole_vector_per_matrix: float | None = None  # over the whole kernel
 
     def breaches(self, report: Report) -> Iterator[str]:
         if not report.loop or not report.loop.counts.matrix:
@@ -51,6 +52,10 @@ class Budget:
             "bank conflicts an iteration", report.loop.counts.bank_conflicts, self.bank_conflicts
         )
         yield from too_few_waves(report, self.waves_per_simd)
+        if self.whole_vector_per_matrix:
+            counts = report.launch.counts
+            found = counts.vector / counts.matrix
+            yield from apart(f"vector {each} in the whole kernel", found, self.whole_vector_per_matrix)
 
 
 @dataclass(frozen=True)

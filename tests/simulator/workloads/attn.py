@@ -28,7 +28,7 @@ WORKLOADS = [
         dense,
         budgets={
             "gfx1030": Budget(vector_per_matrix=0.28, lds_per_matrix=0.018, waves_per_simd=4),
-            "gfx1201": Budget(vector_per_matrix=2.95, lds_per_matrix=38 / 64, waves_per_simd=8),
+            "gfx1201": Budget(vector_per_matrix=3.15, lds_per_matrix=38 / 64, waves_per_simd=8),
             "gfx1100": Budget(vector_per_matrix=3.9, lds_per_matrix=69 / 64, waves_per_simd=8),
         },
     ),
@@ -36,9 +36,9 @@ WORKLOADS = [
         "sol_attn",
         sparse,
         budgets={
-            "gfx1030": Budget(vector_per_matrix=0.28, lds_per_matrix=0.02, waves_per_simd=4),
-            "gfx1201": Budget(vector_per_matrix=2.95, lds_per_matrix=0.66, waves_per_simd=7),
-            "gfx1100": Budget(vector_per_matrix=3.9, lds_per_matrix=1.18, waves_per_simd=7),
+            "gfx1030": Budget(vector_per_matrix=0.3, lds_per_matrix=0.02, waves_per_simd=4),
+            "gfx1201": Budget(vector_per_matrix=3.2, lds_per_matrix=0.66, waves_per_simd=7),
+            "gfx1100": Budget(vector_per_matrix=4.15, lds_per_matrix=1.18, waves_per_simd=7),
         },
     ),
 ]

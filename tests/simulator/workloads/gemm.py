@@ -1,7 +1,7 @@
 import torch
 
 import kitchen_core as ck
-from simulator.workloads import Workload, launch_budgets, loop_budgets
+from simulator.workloads import Budget, Workload, launch_budgets, loop_budgets
 
 M, N, K = 512, 512, 3072
 
@@ -21,9 +21,17 @@ def halves(dtype):
 
 
 WORKLOADS = [
-    Workload("int8", int8, budgets=loop_budgets((0.005, 0.016), (0.16, 0.62), (0.125, 0.36))),
+    Workload(
+        "int8",
+        int8,
+        budgets={
+            "gfx1030": Budget(0.005, 0.016, waves_per_simd=4),
+            "gfx1100": Budget(0, 0.62, waves_per_simd=4, whole_vector_per_matrix=0.35),
+            "gfx1201": Budget(0, 0.36, waves_per_simd=4, whole_vector_per_matrix=0.35),
+        },
+    ),
     Workload("int8-one-row", lambda: int8(1), budgets=launch_budgets(49000, 47000, 46000)),
-    Workload("fp8", fp8, budgets=loop_budgets((0.096, 0.016), (6, 1.25), (0.125, 0.36))),
+    Workload("fp8", fp8, budgets=loop_budgets((0.096, 0.016), (6, 1.25), (0, 0.36))),
     Workload(
         "fp16",
         lambda: halves(torch.float16),
