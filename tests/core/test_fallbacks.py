@@ -69,7 +69,7 @@ def test_either_wheel_speeds_up_its_half_of_a_linear(machine, wheel):
 @pytest.mark.parametrize(
     ("target", "wave_size", "reason"),
     [
-        ("gfx1103", 32, r"not for gfx1103 \(fix: .*KITCHEN_ARCHS=gfx1030,gfx1100,gfx1201,sm_90,gfx1103 "),
+        ("gfx1103", 32, r"not for gfx1103 \(fix: .*KITCHEN_ARCHS=gfx1030,gfx1100,gfx1201,sm_90,gfx1103\b"),
         ("gfx1209", 32, "Kitchen has no kernels for gfx1209$"),
         (
             "gfx1030",

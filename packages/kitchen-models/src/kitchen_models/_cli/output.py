@@ -1,5 +1,6 @@
 """What the checkpoint commands print."""
 
+import errno
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -30,7 +31,9 @@ def _print(text: str, stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
     try:
         print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
-    except BrokenPipeError:
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EINVAL):  # The second is Windows' word for it.
+            raise
         # The reader has seen enough, as `head` does. Python flushes again at exit, which must not fail.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
