@@ -24,6 +24,8 @@ _VARIABLES = {
     "KMP_AFFINITY": "disabled",
     # The encoding in which Wine stores the names of files.
     "LC_ALL": "C.UTF-8",
+    # Without bytecode, each start of torch takes a minute there.
+    "PYTHONDONTWRITEBYTECODE": "",
 }
 _MOST_SECONDS = 3600
 
@@ -94,6 +96,9 @@ def _base_python(version: str) -> Path:
     install = "-m uv pip install --quiet --python-platform x86_64-pc-windows-msvc --python-version"
     packages = ["--target", str(folder / "Lib/site-packages"), "--group", "test", CPU_TORCH, "pip"]
     subprocess.run([env.python, *install.split(), version, *packages], cwd=ROOT, check=True)
+    # Wine 8 lacks this function too, and shutil does without.
+    lacking = 'import _winapi; vars(_winapi).pop("CopyFile2", None)\n'
+    (folder / "Lib/site-packages/wine.pth").write_text(lacking, encoding="utf-8")
     return folder
 
 
