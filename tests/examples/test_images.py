@@ -67,7 +67,7 @@ def test_trained_models_on_the_kernels(kernel_backend, example, trained, name, s
 
 def test_the_example_saves_its_picture(example, monkeypatch, capsys, tmp_path):
     output = tmp_path / "images.jpg"
-    monkeypatch.setattr(sys, "argv", ["images.py", "--side=16", "--steps=1", f"--output={output}"])
+    monkeypatch.setattr(sys, "argv", ["images.py", "--side=64", "--steps=2", f"--output={output}"])
     example.main()
     rows = re.findall(r"^Kitchen.* ([\d.]+) dB +([\d.]+)%$", capsys.readouterr().out, re.MULTILINE)
     assert len(rows) == 4
