@@ -1,5 +1,8 @@
 """What torch expects of an op: a true schema and fake, whole-graph compilation, and graph replay."""
 
+import shutil
+import sys
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -70,6 +73,9 @@ def test_compiles_as_one_graph(case, native):
         assert_same(actual, case.function(**copies(arguments)))
 
 
+@pytest.mark.skipif(
+    sys.platform == "win32" and not shutil.which("cl"), reason="Inductor needs MSVC on Windows"
+)
 def test_a_block_compiles_with_inductor(native):
     """Inductor trusts the fakes' strides, reuses buffers, and turns an op that writes back into one."""
 
