@@ -68,7 +68,7 @@ def test_wrong_code_is_caught(kernel_backend, damage, change, symptom, capsys):
     x = torch.randn(2, 64)
     with pytest.warns(ck.FallbackWarning, match=f"failed their check.*{symptom}") as caught:
         results = [quantize(kernel_backend.place(x)) for _ in range(2)]
-    assert len(caught) == 1
+    assert sum(each.category is ck.FallbackWarning for each in caught) == 1
     for codes, backend in results:
         assert backend == "eager"
         assert same_bits(codes, expected(kernel_backend.place(x)))
