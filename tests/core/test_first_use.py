@@ -218,7 +218,7 @@ def test_no_thread_slips_past_it(machine, wheel):
     with warnings.catch_warnings(record=True) as caught, ThreadPoolExecutor(4) as pool:
         warnings.simplefilter("always")
         assert all(is_right(call.result()) for call in [pool.submit(quantize) for _ in range(16)])
-    assert len(caught) == 1
+    assert sum(each.category is ck.FallbackWarning for each in caught) == 1
 
 
 @pytest.mark.parametrize("name", declared)
