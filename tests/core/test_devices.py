@@ -44,8 +44,12 @@ def test_a_card_keeps_every_kernel_beside_an_integrated_gpu(simulate, integrated
         assert {(launch.device, launch.target) for launch in machine.launches} == {(card, "gfx1201")}
         for tensor in (a, b, scale):
             machine.place(tensor, 1 - card)
-        with pytest.raises(ck.NoCapableBackendError, match=integrated):
+        if integrated in discovery.plugins["kitchen-gemm"].index["built"]:
             ck.scaled_mm_fp8(a, b.T, scale, scale)
+            assert (machine.launches[-1].device, machine.launches[-1].target) == (1 - card, integrated)
+        else:
+            with pytest.raises(ck.NoCapableBackendError, match=integrated):
+                ck.scaled_mm_fp8(a, b.T, scale, scale)
 
 
 def test_each_card_runs_its_own_code_and_the_current_device_stays(simulate):
