@@ -20,6 +20,8 @@ def same_bits(a, b):
     def as_bytes(tensor):
         return tensor.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
+    if a is None or b is None:
+        return a is b
     return a.dtype == b.dtype and a.shape == b.shape and torch.equal(as_bytes(a), as_bytes(b))
 
 

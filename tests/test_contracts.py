@@ -38,7 +38,7 @@ def copies(tree):
 def assert_same(actual, expected):
     for a, b in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         assert same_bits(a, b)
-        assert a.stride() == b.stride()
+        assert a is None or a.stride() == b.stride()
 
 
 def test_every_op_has_a_contract_case():

@@ -30,6 +30,10 @@ BUDGETS = {
     "convrot/quantize_any": Budget(vgprs=160, lds_bytes=4096, waves_per_simd=6),
     "convrot/quantize_normed": Budget(vgprs=128, lds_bytes=6144, waves_per_simd=8),
     "convrot/*": Budget(vgprs=128, lds_bytes=4096, waves_per_simd=8),
+    "expand/*": Budget(vgprs=48, lds_bytes=16384, waves_per_simd=16),
+    "rowwise/*": Budget(vgprs=128, lds_bytes=2048, waves_per_simd=8),
+    "blocks/*": Budget(vgprs=60, lds_bytes=0, waves_per_simd=16),
+    "levels/*": Budget(vgprs=128, lds_bytes=0, waves_per_simd=8),
     # kitchen-gemm. Two blocks on a WGP, so that one multiplies while the other waits at a barrier.
     "gemm_*/*_0": Budget(vgprs=256, lds_bytes=49152, waves_per_simd=4),
     "gemm_*/*_1": Budget(vgprs=256, lds_bytes=32768, waves_per_simd=4),
@@ -37,7 +41,8 @@ BUDGETS = {
     "gemm_*/*_3": Budget(vgprs=160, lds_bytes=32768, waves_per_simd=4),
     "gemm_*/*_4": Budget(vgprs=256, lds_bytes=65536, waves_per_simd=4),
     "gemm_wide/*": Budget(vgprs=192, lds_bytes=65536, waves_per_simd=8),
-    "widen_fp8/*": Budget(vgprs=28, lds_bytes=0, waves_per_simd=16),
+    "gemv_packed/*": Budget(vgprs=96, lds_bytes=0, waves_per_simd=10),
+    "widen/*": Budget(vgprs=28, lds_bytes=0, waves_per_simd=16),
     "gemv_i8/*": Budget(vgprs=48, lds_bytes=0, waves_per_simd=16),
     # kitchen-attn: INT8 attention.
     "attention/attend_64x*": Budget(vgprs=160, lds_bytes=8192, waves_per_simd=6),

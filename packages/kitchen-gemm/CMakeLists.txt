@@ -8,5 +8,5 @@ include(Kitchen)
 kitchen_add_wheel(kitchen_gemm
   LAUNCHERS csrc/launchers.cpp
   KERNELS csrc/gemm_i8.hip csrc/gemv_i8.hip csrc/gemm_e4m3.hip csrc/gemm_f16.hip csrc/gemm_bf16.hip
-          csrc/gemm_low_rank.hip csrc/gemm_wide.hip csrc/widen_fp8.hip
+          csrc/gemm_low_rank.hip csrc/gemm_wide.hip csrc/gemm_i4.hip csrc/gemv_packed.hip csrc/widen.hip
   HOPPER_KERNELS csrc/hopper/gemm_hopper.hip)

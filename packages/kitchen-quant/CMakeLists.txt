@@ -7,4 +7,5 @@ include(Kitchen)
 
 kitchen_add_wheel(kitchen_quant
   LAUNCHERS csrc/launchers.cpp
-  KERNELS csrc/fp8.hip csrc/int8.hip csrc/convrot.hip csrc/adaln.hip)
+  KERNELS csrc/fp8.hip csrc/int8.hip csrc/convrot.hip csrc/adaln.hip
+          csrc/low_bit/expand.hip csrc/low_bit/rowwise.hip csrc/low_bit/blocks.hip csrc/low_bit/levels.hip)

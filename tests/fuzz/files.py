@@ -21,7 +21,7 @@ PARTS = [
     "weight", "bias", "weight_scale", "comfy_quant", "scale_weight", "input_scale", "scale_input",
     "scaled_fp8", "scale", "zero_point", "weight_scale_2", "qweight", "scales", "_data", "_scale",
     "output_scale", "lora.weight", "in_proj_weight", "in_proj_weight_scale", "comfy_attention.config",
-    "__marker__", "",
+    "__marker__", "", "weight_s_rel", "weight_codebook", "weight_correction", "pre_quant_scale", "proj_up",
 ]  # fmt: skip
 ITEM_BYTES = {
     "F32": 4, "I8": 1, "F8_E4M3": 1, "BF16": 2, "F16": 2, "U8": 1, "F8_E5M2": 1, "F64": 8, "I32": 4,
@@ -36,7 +36,9 @@ NUMBERS = [0.5, 1.0, 0.0, -1.0, math.nan, math.inf, -math.inf, 1e5, 3e38, 1e-40,
 WORDS = [
     "format", "convrot", "convrot_groupsize", "full_precision_matrix_mult", "params", "quarot",
     "quarot_groupsize", "group_size", "linear_dtype", "layers", "format_version", "weight_map",
-    "int8_tensorwise", "float8_e4m3fn", "float8_e5m2_rowwise", "nvfp4", "bf16", "", "\ud800",
+    "int8_tensorwise", "float8_e4m3fn", "float8_e5m2_rowwise", "nvfp4", "bf16", "", "\ud800", "mxfp8",
+    "asym_w4a8_int8", "w3a8_int8", "convrot_w4a4", "awq_w4a16", "svdquant_w4a4", "gguf", "ggml_type", "shape",
+    "act_unsigned", "int8",
 ]  # fmt: skip
 ATOMS = [True, False, None, 16, 4, 64, 256, 0, 1, -4, 16.0, 2**70, math.nan, *WORDS]
 SHARD_NAMES = [
@@ -49,6 +51,46 @@ KINDS = [
     ("F32", None), ("I8", INT8 | {"convrot": True, "convrot_groupsize": 16}), ("F8_E4M3", FP8), ("I8", INT8),
     ("BF16", None), ("F8_E4M3", None), ("F8_E5M2", {}),
 ]  # fmt: skip
+# A descriptor, and the tensors of a layer of 16 x 64.
+LOW_BIT = [
+    (
+        {"format": "asym_w4a8_int8", "convrot_groupsize": 64},
+        {"weight": ("I8", (16, 32)), "weight_s_rel": ("F8_E4M3", (16, 4)), "weight_s_channel": ("F32", (16,)),
+         "weight_codebook": ("F32", (16,))},
+    ),
+    (
+        {"format": "w6a8_int8", "convrot_groupsize": 16, "group_size": 32},
+        {"weight": ("I8", (16, 48)), "weight_s_rel": ("F32", (16, 2)), "weight_s_channel": ("F32", (16,))},
+    ),
+    (
+        {"format": "convrot_w4a4", "convrot_groupsize": 64},
+        {"weight": ("I8", (16, 32)), "weight_scale": ("F32", (16,))},
+    ),
+    (
+        {"format": "nvfp4"},
+        {"weight": ("U8", (16, 32)), "weight_scale": ("F8_E4M3", (128, 4)), "weight_scale_2": ("F32", ())},
+    ),
+    ({"format": "mxfp8"}, {"weight": ("F8_E4M3", (16, 64)), "weight_scale": ("U8", (128, 4))}),
+    (
+        {"format": "awq_w4a16"},
+        {"weight": ("I8", (16, 32)), "weight_scale": ("BF16", (1, 16)), "weight_zeros": ("BF16", (1, 16))},
+    ),
+    (
+        {"format": "svdquant_w4a4", "act_unsigned": True},
+        {"weight": ("I8", (16, 32)), "weight_scale": ("BF16", (1, 16)), "proj_down": ("BF16", (64, 2)),
+         "proj_up": ("BF16", (16, 2)), "smooth_factor": ("BF16", (64,))},
+    ),
+    ({"format": "gguf", "ggml_type": 2, "shape": [16, 64]}, {"weight": ("U8", (16, 36))}),
+]  # fmt: skip
+# A type, the bytes of 256 of its values, and a shape.
+GGUF_KINDS = [
+    (8, 272, (16, 64)),
+    (12, 144, (4, 256)),
+    (1, 512, (16, 64)),
+    (14, 210, (256,)),
+    (16, 66, (1, 256)),
+]
+COUNTS = [0, 1, 7, 2**31, 2**63, 2**64 - 1]
 
 
 class Choices:
@@ -114,7 +156,10 @@ def layer(choices, name, tensors, entries):
     codes, descriptor = choices.pick(KINDS)
     shape = choices.pick(SHAPES) if choices.rarely() else (16, 16)
     parts = {"weight": tensor(choices, codes, shape), "bias": tensor(choices, "F32", (16,))}
-    if descriptor is not None:
+    if choices.below(4) == 3:
+        descriptor, stored = choices.pick(LOW_BIT)
+        parts |= {part: tensor(choices, *kind) for part, kind in stored.items()}
+    elif descriptor is not None:
         scale_shape = choices.pick([(), shape[:1], (*shape[:1], 1)])
         scale = tensor(choices, "F32", scale_shape if math.prod(scale_shape) < 99 else ())
         parts[choices.pick(["weight_scale", "scale_weight"])] = scale
@@ -148,6 +193,46 @@ def safetensors(tensors, metadata):
     return struct.pack("<Q", len(text)) + text + data
 
 
+def gguf(choices):
+    def count(number):
+        return struct.pack("<Q", choices.pick(COUNTS) if choices.below(32) == 31 else number)
+
+    def text(value):
+        return count(len(encoded := value.encode("utf-8", "replace"))) + encoded
+
+    def array(kind, items):
+        return (
+            struct.pack("<II", 9, choices.below(14) if choices.rarely() else kind)
+            + count(len(items))
+            + b"".join(items)
+        )
+
+    values = [text("general.architecture") + struct.pack("<I", 8) + text(choices.text(LAYERS))]
+    values += [text("tokens") + array(8, [text("a"), text("")])] * choices.below(2)
+    if choices.rarely():
+        values.append(text("general.alignment") + struct.pack("<II", choices.pick([4, 6]), choices.below(65)))
+    listed, data = [], b""
+    for index in range(1 + choices.below(3)):
+        kind, size, shape = choices.pick(GGUF_KINDS) if choices.below(2) else GGUF_KINDS[index]
+        name = choices.text(LAYERS) if choices.rarely() else LAYERS[index]
+        name += f".{choices.text(PARTS)}" if choices.rarely() else ".weight"
+        if kind == 12 or choices.rarely():
+            true = choices.pick(SHAPES[:14]) if choices.rarely() else (16, 64)
+            values.append(
+                text(f"comfy.gguf.orig_shape.{name}") + array(5, [struct.pack("<i", n) for n in true])
+            )
+        extents = b"".join(map(count, reversed(shape)))
+        listed.append(
+            text(name) + struct.pack("<I", len(shape)) + extents + struct.pack("<I", kind) + count(len(data))
+        )
+        size = size * math.prod(shape) // 256
+        data += ((choices.take(1) + b"\x21\x21")[:2] * size)[:size] + bytes(-size % 32)
+    header = (
+        b"GGUF" + struct.pack("<I", 3) + count(len(listed)) + count(len(values)) + b"".join(values + listed)
+    )
+    return header + bytes(-len(header) % 32) + data
+
+
 def damaged(choices, data):
     while choices.below(16) == 15:
         at = choices.below(256) * choices.below(8) % (len(data) + 1)
@@ -163,6 +248,8 @@ def build(choices):
     if kind >= 14:
         name = "m.safetensors" if kind == 15 else "m.safetensors.index.json"
         return {"a.safetensors": safetensors({}, {}), name: choices.take(len(choices.data))}, name
+    if kind in (5, 9):
+        return {"m.gguf": damaged(choices, gguf(choices))}, "m.gguf"
     tensors, entries = {}, {}
     prefix = choices.text(PREFIXES) if choices.below(2) else ""
     for index in range(1 + choices.below(3)):

@@ -44,9 +44,12 @@ def _use(path, target, variant):
     if entries is None:
         assert message.isprintable(), "a refusal holds a control character"
         return "refused"
-    _load(path, torch.float16 if variant % 2 else torch.float32)
+    for width in (16, 64):
+        _load(path, torch.float16 if variant % 2 else torch.float32, width)
     try:
-        layers = km.convert_checkpoint(path, target, ("int8-convrot", "fp8", "bf16")[variant % 3])
+        layers = km.convert_checkpoint(
+            path, target, ("int8-convrot", "fp8", "bf16", "w4a8", "nvfp4")[variant % 5]
+        )
     except km.CheckpointError:
         assert [file.name for file in target.parent.iterdir()] == ["model"], "a refusal left a file"
         return "read"
@@ -73,9 +76,9 @@ def _values(entry):
     return entry.dequantize() if isinstance(entry, km.QuantizedWeight) else entry
 
 
-def _load(path, dtype):
+def _load(path, dtype, width):
     model = nn.Module()
-    model.blocks = nn.ModuleList(nn.ModuleDict({"fc": nn.Linear(16, 16, dtype=dtype)}) for _ in range(2))
+    model.blocks = nn.ModuleList(nn.ModuleDict({"fc": nn.Linear(width, 16, dtype=dtype)}) for _ in range(2))
     before = list(model.parameters())
     try:
         report = km.load(model, path, strict=False)
@@ -88,4 +91,4 @@ def _load(path, dtype):
     for block in model.blocks:
         weight = block.fc.dequantize() if isinstance(block.fc, km.QuantizedLinear) else block.fc.weight
         assert weight.isfinite().all(), "load let a NaN or an infinity in"
-        assert block.fc(torch.ones(2, 16, dtype=dtype)).shape == (2, 16)
+        assert block.fc(torch.ones(2, width, dtype=dtype)).shape == (2, 16)

@@ -139,7 +139,7 @@ def test_fp8_widened_beforehand_has_the_bits_of_fp8_widened_in_the_loop(kernel_b
     monkeypatch.setattr(_fp8, "_ROWS_AT_ONCE", 48)
     assert same_bits(kernel_backend.run(ck.scaled_mm_fp8, *args), expected)
     if kernel_backend.name in ("gfx1030", "gfx1100"):
-        assert [launch.kernel for launch in kernel_backend.machine.launches].count("widen_fp8") == 3
+        assert [launch.kernel for launch in kernel_backend.machine.launches].count("widen") == 3
 
 
 def test_every_tile_reads_a_tiled_weight(kernel_backend, monkeypatch):

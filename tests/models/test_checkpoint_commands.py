@@ -285,14 +285,14 @@ def test_inspect_says_what_would_run(source, backend, capsys):
 def test_inspect_lists_every_cause_and_convert_refuses(tmp_path, capsys):
     state = {"fine.weight": torch.ones(2, 2), "nan.weight_scale": torch.tensor(torch.nan)}
     state |= {f"{name}.weight": torch.ones(2, 2, dtype=torch.int8) for name in ("a", "b", "nan", "\x1b[2J")}
-    layers = {"layers": dict.fromkeys("ab", "nvfp4")}
+    layers = {"layers": dict.fromkeys("ab", "hqq")}
     save_file(state, tmp_path / "in", {"_quantization_metadata": json.dumps(layers)})
     assert main(["inspect", str(tmp_path / "in")]) == 1
     printed = capsys.readouterr().out
     for text in (
         "float32",
         "4 layers",
-        "a and 1 more: its format is 'nvfp4'",
+        "a and 1 more: its format is 'hqq'",
         "holds a NaN",
         r"\x1b[2J: its",
     ):

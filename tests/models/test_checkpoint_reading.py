@@ -178,8 +178,7 @@ def test_activation_settings(saved, tensors, metadata, input_scale, full_precisi
 
 
 REFUSED = {
-    "'nvfp4'": layer({"format": "nvfp4"}, weight=CODES.view(torch.uint8)),
-    "'convrot_w4a4'": layer({"format": "convrot_w4a4"}, weight_scale=ROWS.flatten()),
+    "'hybrid_mxfp8'": layer({"format": "hybrid_mxfp8"}, weight=CODES.view(torch.uint8)),
     "'int8_blockwise'": layer({"format": "int8_blockwise"}, weight_scale=torch.ones(2, 2)),
     "linear_dtype": layer({"convrot": True, "linear_dtype": "int4"}),
     "group is 128, not a power of 4": layer(ROTATED | {"convrot_groupsize": 128}),

@@ -1,6 +1,7 @@
 // What the GEMM kernels take, and the tiles that they are compiled for.
 #pragma once
 
+#include "kitchen/packed/matrix.h"
 #include "kitchen/tile/matrix.h"
 #include "kitchen/tile/shape.h"
 
@@ -59,9 +60,22 @@ constexpr int kAnyOutputTile = 4;
 
 constexpr int kGemvThreads = 128, kGemvColumns = 2 * kGemvThreads / kWaveSize;
 
+constexpr int kPackedGemvRows = 8;
+
+struct PackedGemvArgs {
+  Matrix left;
+  PackedMatrix weight;
+  GemmOutput output;
+  Dtype left_dtype;  // against a weight of floats
+  int left_is_nibbles;
+};
+
+// FP8 becomes fp16, and signed nibbles INT8.
+enum class Narrow : int { e4m3, e5m2, i4 };
+
 struct WidenArgs {
   Matrix codes, out;
-  Dtype format;
+  Narrow format;
   unsigned depth_bytes;  // of a row of codes, a multiple of 16
   unsigned blocks_across;
 };

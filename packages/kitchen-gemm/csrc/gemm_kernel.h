@@ -37,7 +37,7 @@ KITCHEN_DEVICE void gemm(const Args& args) {
   using Product = TileProduct<Shape, E>;
   const unsigned tile_columns = ceil_div(args.output.columns, Shape.columns);
   // Blocks that share a column of floats cannot be staggered, so fewer of them run together.
-  const TileIndex tile = E != Element::i8 && args.stagger_mask
+  const TileIndex tile = !is_integer(E) && args.stagger_mask
                              ? banded_tile<2>(block_x(), args.tile_rows, tile_columns)
                              : banded_tile(block_x(), args.tile_rows, tile_columns);
   const int first_row = args.first_row + tile.row * Shape.rows;

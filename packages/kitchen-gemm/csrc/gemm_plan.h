@@ -20,6 +20,8 @@ struct GemmProblem {
   std::string kind() const { return has_low_rank ? "low_rank" : kElementNames[int(element)]; }
 
   ProductSize size(const Hardware& hardware) const {
+    // A byte of nibbles takes the time of one INT8 element.
+    if (element == Element::i4) return {rows, columns, depth_bytes, Element::i8};
     const bool widened = element == Element::e4m3 && !hardware.family.multiplies(element);
     return {rows, columns, widened ? 2 * depth_bytes : depth_bytes, widened ? Element::f16 : element};
   }
@@ -29,6 +31,7 @@ struct GemmProblem {
 inline int able_tile(int tile, const GemmProblem& problem, const GemmOutput& output,
                      const Hardware& hardware) {
   const bool has_halves = output.aligned && output.dtype != Dtype::f32;
+  if (problem.element == Element::i4) return has_halves && kGemmTiles[tile].rows >= 128 ? 0 : 2;
   if (stores_only_halves(kGemmTiles[tile], problem.size(hardware).element) && !has_halves)
     return kAnyOutputTile;
   const bool has_wide =

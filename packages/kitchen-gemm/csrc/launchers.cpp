@@ -1,7 +1,7 @@
 // The one GEMM launcher. Tiles are numbered through kGemmTiles, then Hopper's.
 #include "gemm_plan.h"
 #include "hopper/launch.h"
-#include "kitchen/host/bindings.h"
+#include "kitchen/packed/argument.h"
 
 namespace kitchen {
 namespace {
@@ -16,7 +16,9 @@ struct GemmCall {
   Address left, right;
   i64 left_row_bytes, right_row_bytes;
   bool left_tiled, right_tiled;
-  Address hidden, up;  // LowRank's, or null
+  std::optional<PackedArgument> packed;  // in place of `right`, for at most kPackedGemvRows rows
+  Dtype left_dtype;                      // if those are floats
+  Address hidden, up;                    // LowRank's, or null
   i64 hidden_row_bytes, up_row_bytes;
   unsigned rank_bytes;
   Address out, row_scale, column_scale, bias, residual, residual_scale;
@@ -70,6 +72,13 @@ void launch_portable(const Queue& queue, const GemmProblem& problem, int tile, L
 
 void multiply(const Queue& queue, const GemmCall& call) {
   const LowRankGemmArgs args = arguments_of(call);
+  if (call.packed) {
+    const PackedMatrix weight = to_matrix(*call.packed);
+    const char* kernel = is_integer(weight.packing) ? "gemv_integers" : "gemv_floats";
+    return queue.launch(
+        {"gemv_packed", kernel, {ceil_div(call.columns, kGemvColumns)}, kGemvThreads},
+        PackedGemvArgs{args.left, weight, args.output, call.left_dtype, call.element == Element::i4});
+  }
   if (call.tile < 0 && call.rows == 1 && call.element == Element::i8 && !call.up) {
     return queue.launch({"gemv_i8", "gemv_i8", {ceil_div(call.columns, kGemvColumns)}, kGemvThreads}, args);
   }
@@ -102,12 +111,12 @@ void gemm(const Queue& queue, const GemmCall& call) {
   }
 }
 
-void widen_fp8(const Queue& queue, Address codes, int rows, i64 row_bytes, unsigned depth_bytes, Dtype format,
-               Address out, i64 out_row_bytes) {
+void widen(const Queue& queue, Address codes, int rows, i64 row_bytes, unsigned depth_bytes, int format,
+           Address out, i64 out_row_bytes) {
   const unsigned across = ceil_div<unsigned>(depth_bytes, kWidenBytes);
-  queue.launch({"widen_fp8", "widen_fp8", {i64(across) * ceil_div(rows, kWidenRows)}, kWidenThreads},
+  queue.launch({"widen", "widen", {i64(across) * ceil_div(rows, kWidenRows)}, kWidenThreads},
                WidenArgs{Matrix::row_major(codes, rows, row_bytes),
-                         Matrix::row_major(out, rows, out_row_bytes), format, depth_bytes, across});
+                         Matrix::row_major(out, rows, out_row_bytes), Narrow(format), depth_bytes, across});
 }
 
 // (tile, its rows, its columns, the rows of one launch), as gemm() would choose for plain operands.
@@ -132,13 +141,13 @@ PYBIND11_MODULE(_launchers, module) {
   kitchen::bind_context(module);
   kitchen::bind_launcher(module, "gemm", kitchen::gemm, FIELD(element), FIELD(rows), FIELD(columns),
                          FIELD(depth_bytes), FIELD(left), FIELD(right), FIELD(left_row_bytes),
-                         FIELD(right_row_bytes), FIELD(left_tiled), FIELD(right_tiled), FIELD(hidden),
-                         FIELD(up), FIELD(hidden_row_bytes), FIELD(up_row_bytes), FIELD(rank_bytes),
-                         FIELD(items), FIELD(residual_scale_bytes), FIELD(out), FIELD(row_scale),
-                         FIELD(column_scale), FIELD(bias), FIELD(residual), FIELD(residual_scale),
-                         FIELD(dtype), FIELD(bias_dtype), FIELD(residual_scale_dtype), FIELD(scale_each_row),
-                         FIELD(scale_each_column), FIELD(tile));
-  kitchen::bind_launcher(module, "widen_fp8", kitchen::widen_fp8);
+                         FIELD(right_row_bytes), FIELD(left_tiled), FIELD(right_tiled), FIELD(packed),
+                         FIELD(left_dtype), FIELD(hidden), FIELD(up), FIELD(hidden_row_bytes),
+                         FIELD(up_row_bytes), FIELD(rank_bytes), FIELD(items), FIELD(residual_scale_bytes),
+                         FIELD(out), FIELD(row_scale), FIELD(column_scale), FIELD(bias), FIELD(residual),
+                         FIELD(residual_scale), FIELD(dtype), FIELD(bias_dtype), FIELD(residual_scale_dtype),
+                         FIELD(scale_each_row), FIELD(scale_each_column), FIELD(tile));
+  kitchen::bind_launcher(module, "widen", kitchen::widen);
   module.attr("WIDE_TILE") = kitchen::kWideTile;
   module.def("plan", kitchen::plan);
   module.attr("PORTABLE_TILES") = kitchen::kPortableTileCount;

@@ -13,8 +13,8 @@ namespace kitchen {
 // neither the tile nor a row's place in the batch changes its bits.
 template <TileShape Shape, Element E>
 KITCHEN_DEVICE unsigned first_step(const GemmArgs& args, unsigned first_column) {
-  static_assert(E == Element::i8 || kStaggerColumns % Shape.columns == 0);
-  const unsigned place = E == Element::i8 ? block_x() : first_column / kStaggerColumns;
+  static_assert(is_integer(E) || kStaggerColumns % Shape.columns == 0);
+  const unsigned place = is_integer(E) ? block_x() : first_column / kStaggerColumns;
   return (place & args.stagger_mask) * (kStaggerBytes / Shape.depth_bytes);
 }
 

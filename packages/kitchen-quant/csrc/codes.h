@@ -5,7 +5,30 @@
 
 namespace kitchen {
 
-KITCHEN_DEVICE float clamp_code(float steps) { return fmin(fmax(steps, -127.0f), 127.0f); }
+KITCHEN_DEVICE float clamp_code(float steps, float largest = 127.0f) {
+  return fmin(fmax(steps, -largest), largest);
+}
+
+KITCHEN_DEVICE float nibble_scale(float magnitude, float largest_code) {
+  return is_finite(magnitude) ? fmax(magnitude, 1e-10f) / largest_code : kNan;
+}
+
+// The low four bits of sixteen bytes, the first lowest.
+KITCHEN_DEVICE Packed<u32, 2> pack_nibbles(const Chunk& bytes) {
+  Packed<u32, 2> words;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const u32 even = pick_bytes<0, 2, 4, 6>(bytes[2 * i], bytes[2 * i + 1]);
+    const u32 odd = pick_bytes<1, 3, 5, 7>(bytes[2 * i], bytes[2 * i + 1]);
+    words[i] = (even & 0x0f0f0f0fu) | (odd << 4 & 0xf0f0f0f0u);
+  }
+  return words;
+}
+
+KITCHEN_DEVICE Chunk pack_run(const Packed<float, 16>& codes) {
+  const auto quads = bit_cast<Packed<Packed<float, 4>, 4>>(codes);
+  return {{pack_i8(quads[0]), pack_i8(quads[1]), pack_i8(quads[2]), pack_i8(quads[3])}};
+}
 
 KITCHEN_DEVICE float unpack_code(u32 word, int byte) { return float(i8(word >> 8 * byte)); }
 

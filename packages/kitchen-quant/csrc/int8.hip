@@ -87,9 +87,7 @@ KITCHEN_KERNEL(dequantize_convrot, kFlatThreads, 6, Int8Args) {
   Packed<float, kFlatRun> values;
 #pragma unroll
   for (int i = 0; i < kFlatRun; ++i) values[i] = unpack_code(codes[i / 4], i % 4);
-  values = args.group_size == 4 ? rotated_run<4>(values) : rotated_run<16>(values);
-  if (args.group_size >= 64) reflect_across_lanes<1>(values);
-  if (args.group_size == 256) reflect_across_lanes<4>(values);
+  rotate_across_lanes(values, args.group_size);
 #pragma unroll
   for (float& value : values.values) value *= scale;
   share.write(args.dtype, args.out, bit_cast<FlatRun::Floats>(values), (args.group_size - 1) / kFlatRun);

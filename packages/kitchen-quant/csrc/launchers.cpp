@@ -1,25 +1,8 @@
-#include <array>
-
-#include "arguments.h"
-#include "kitchen/host/bindings.h"
+#include "grids.h"
+#include "low_bit/launch.h"
 
 namespace kitchen {
 namespace {
-
-// One launch takes fewer than 2^32 threads.
-constexpr i64 kFlatThreadsPerLaunch = 1LL << 30;
-
-template <class Arguments>
-void launch_flat(const Queue& queue, const char* image, const std::string& kernel, i64 elements,
-                 bool as_vectors, Arguments args) {
-  const i64 runs = as_vectors ? elements / kFlatRun : 0;
-  const i64 threads = round_up<i64>(runs, kWaveSize) + elements - runs * kFlatRun;
-  for (i64 first = 0; first < threads; first += kFlatThreadsPerLaunch) {
-    args.grid = {elements, runs, first};
-    const i64 blocks = ceil_div<i64>(lesser(threads - first, kFlatThreadsPerLaunch), kFlatThreads);
-    queue.launch({image, kernel, {blocks}, kFlatThreads}, args);
-  }
-}
 
 // `kernel` is one of fp8.hip's.
 void convert_fp8(const Queue& queue, const std::string& kernel, i64 elements, Address x, Address operand,
@@ -49,26 +32,6 @@ void dequantize_int8(const Queue& queue, i64 elements, Address q, Address out, D
       .x = q, .out = out, .dtype = dtype, .scales = {scales, repeats, count}, .group_size = group_size};
   launch_flat(queue, "int8", group_size > 1 ? "dequantize_convrot" : "dequantize_int8", elements,
               moves_as_vectors(q, out, args.scales), args);
-}
-
-// kitchen_quant._plan.Plan, and kitchen_quant._operands.Layout.
-using Plan = std::array<u32, 6>;
-using Layout = std::array<i64, 4>;
-
-RowGrid grid_of(const Plan& plan) {
-  const auto [rows, width, true_width, teams_per_row, rows_per_block, threads] = plan;
-  const u32 steps = ceil_div(width, teams_per_row * kSegment);
-  return {rows, width, true_width, teams_per_row, rows_per_block, steps, ceil_div(1u << 16, teams_per_row)};
-}
-
-template <class Arguments>
-void launch_rows(const Queue& queue, const char* image, const std::string& kernel, const Plan& plan,
-                 const Arguments& args) {
-  queue.launch({image, kernel, {ceil_div(args.grid.rows, args.grid.rows_per_block)}, int(plan.back())}, args);
-}
-
-RowOperand operand_of(Address data, const Layout& layout) {
-  return {data, Dtype(layout[0]), u32(layout[1]), layout[2], layout[3]};
 }
 
 const char* quantizer_for(const QuantizeRowsArgs& args) {
@@ -148,6 +111,7 @@ void normalize_rows(const Queue& queue, const Plan& plan, const std::string& op,
 PYBIND11_MODULE(_launchers, module) {
   using namespace kitchen;
   bind_context(module);
+  bind_low_bit(module);
   bind_launcher(module, "convert_fp8", convert_fp8);
   bind_launcher(module, "quantize_tensor", quantize_tensor);
   bind_launcher(module, "dequantize_int8", dequantize_int8);

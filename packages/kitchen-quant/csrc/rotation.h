@@ -28,6 +28,13 @@ KITCHEN_DEVICE void rotate(Share<kQuantizerRun>& share, u32 group_size) {
   for (int i = 0; i < kQuantizerRun; ++i) reflect(share[0][i], share[1][i], share[2][i], share[3][i]);
 }
 
+// The same where neighbouring lanes hold neighbouring runs.
+KITCHEN_DEVICE void rotate_across_lanes(Packed<float, 16>& run, u32 group_size) {
+  run = group_size == 4 ? rotated_run<4>(run) : rotated_run<16>(run);
+  if (group_size >= 64) reflect_across_lanes<1>(run);
+  if (group_size == 256) reflect_across_lanes<4>(run);
+}
+
 KITCHEN_DEVICE u32 rotated_column(u32 column, u32 group_size) {
   return column ^ ((group_size - 1) & ~(kQuantizerRun - 1u));
 }

@@ -21,8 +21,11 @@ using u64 = unsigned long long;
 constexpr int kWaveSize = 32;
 
 // The element types of a matrix product.
-enum class Element : int { i8, u8, e4m3, f16, bf16 };
+enum class Element : int { i8, u8, i4, e4m3, f16, bf16 };
 
+KITCHEN_SHARED_CODE bool is_integer(Element element) { return element <= Element::i4; }
+
+// Of i4, a pair's.
 KITCHEN_SHARED_CODE int size_of(Element element) { return element >= Element::f16 ? 2 : 1; }
 
 // The values of DTYPE_CODES in kitchen_core._sdk.

@@ -68,3 +68,25 @@ def test_a_product_follows_the_table(target, kernel):
         )
     assert launch.counts.matrix == 1
     assert torch.equal(sums, registers(table, "D", (a.double() @ b.double() + c).to(c.dtype)))
+
+
+def nibble_registers(table, name, matrix):
+    lanes = torch.zeros(32, 2, dtype=torch.int64)
+    for row in (row for row in table if row["matrix"] == name):
+        code = matrix[int(row["row"]), int(row["col"])] & 15
+        lanes[int(row["lane"]), int(row["vgpr"])] |= code << int(row["bit_lo"])
+    return lanes.to(torch.int32)
+
+
+@pytest.mark.parametrize("kernel", ["i4_i4", "u4_i4", "i4_u4"])
+@pytest.mark.parametrize(("target", "depth"), [("gfx1100", 16), ("gfx1201", 32)])
+def test_a_product_of_nibbles_follows_the_table(target, depth, kernel):
+    table = read_table(target, f"i32_16x16x{depth}_iu4")
+    a = torch.randint(16, (16, depth)) - 8 * (kernel[0] == "i")
+    b = torch.randint(16, (depth, 16)) - 8 * (kernel[3] == "i")
+    c = random_matrix(torch.int32)
+    sums = registers(table, "C", c)
+    with simulate(target) as machine:
+        operands = nibble_registers(table, "A", a), nibble_registers(table, "B", b)
+        Module(machine, code_object("builtins", target)).launch(f"wmma_{kernel}", [1], 32, *operands, sums)
+    assert torch.equal(sums, registers(table, "D", (a @ b + c).int()))

@@ -5,7 +5,8 @@
 //
 //            k of A and B                                    row of C and D
 //   gfx11    e, and both halves must hold the same           2e + h
-//   gfx12    16-bit: 8(e / 4) + 4h + e % 4; else 8h + e      8h + e
+//   gfx12    16-bit: 8(e / 4) + 4h + e % 4; 8-bit: 8h + e    8h + e
+//            4-bit, with 32 values of k: 16h + e
 //
 // Products are exact in fp32, and are added in the order of k.
 #include "formats.h"
@@ -15,7 +16,7 @@
 namespace sim {
 namespace {
 
-enum class Element : u8 { f16, bf16, e4m3, e5m2, u8, i8, f32, i32 };
+enum class Element : u8 { f16, bf16, e4m3, e5m2, u8, i8, u4, i4, f32, i32 };
 
 using Row = float __attribute__((vector_size(64)));
 
@@ -27,6 +28,9 @@ struct Shape {
 
 float from_u8(u32 x) { return float(i32(x & 0xff)); }
 float from_i8(u32 x) { return float(i32(x << 24) >> 24); }
+
+float from_u4(u32 x) { return float(i32(x & 0xf)); }
+float from_i4(u32 x) { return float(i32(x << 28) >> 28); }
 
 // Fills tile[k][lane % 16].
 template <float (*kWiden)(u32), int kBits>
@@ -44,7 +48,17 @@ void unpack_as(const Wave& wave, const Operand& operand, bool gfx12, float (&til
   }
 }
 
-void unpack(const Wave& wave, const Operand& operand, Element element, bool gfx12, float (&tile)[16][16]) {
+// Fills the tile with the 16 values of k that one half of the wave holds.
+template <float (*kWiden)(u32)>
+void unpack_nibbles(const Wave& wave, const Operand& operand, int half, float (&tile)[16][16]) {
+  for (int k = 0; k < 16; ++k) {
+    const u32* __restrict words = wave.v[operand.index + k / 8] + 16 * half;
+    for (int l = 0; l < 16; ++l) tile[k][l] = kWiden(words[l] >> 4 * (k % 8));
+  }
+}
+
+void unpack(const Wave& wave, const Operand& operand, Element element, bool gfx12, float (&tile)[16][16],
+            int half = 0) {
   for (int r = operand.index; !gfx12 && r < operand.index + operand.count; ++r) {
     if (std::memcmp(wave.v[r], wave.v[r] + 16, 16 * sizeof(u32)) == 0) continue;
     int lane = 0;
@@ -65,6 +79,10 @@ void unpack(const Wave& wave, const Operand& operand, Element element, bool gfx1
       return unpack_as<from_e5m2, 8>(wave, operand, gfx12, tile);
     case Element::u8:
       return unpack_as<from_u8, 8>(wave, operand, gfx12, tile);
+    case Element::u4:
+      return unpack_nibbles<from_u4>(wave, operand, half, tile);
+    case Element::i4:
+      return unpack_nibbles<from_i4>(wave, operand, half, tile);
     default:
       return unpack_as<from_i8, 8>(wave, operand, gfx12, tile);
   }
@@ -115,6 +133,11 @@ void multiply(Wave& wave, const Instruction& instruction) {
   // Sixteen products of bytes sum to less than 2^24, so fp32 holds them exactly.
   std::memset(sums, 0, sizeof sums);
   accumulate(a, b, shape.gfx12, sums);
+  if (shape.gfx12 && shape.a >= Element::u4) {
+    unpack(wave, instruction.src[0], shape.a, true, a, 1);
+    unpack(wave, instruction.src[1], shape.b, true, b, 1);
+    accumulate(a, b, true, sums);
+  }
   const bool clamp = instruction.alu.clamp;
   for (int e = 0; e < 8; ++e) {
     u32* __restrict d = wave.v[instruction.dst.index + e];
@@ -135,7 +158,9 @@ constexpr struct {
                  {"v_wmma_f32_16x16x16_fp8_bf8", Element::e4m3, Element::e5m2, Element::f32},
                  {"v_wmma_f32_16x16x16_bf8_fp8", Element::e5m2, Element::e4m3, Element::f32},
                  {"v_wmma_f32_16x16x16_bf8_bf8", Element::e5m2, Element::e5m2, Element::f32},
-                 {"v_wmma_i32_16x16x16_iu8", Element::u8, Element::u8, Element::i32}};
+                 {"v_wmma_i32_16x16x16_iu8", Element::u8, Element::u8, Element::i32},
+                 {"v_wmma_i32_16x16x16_iu4", Element::u4, Element::u4, Element::i32},
+                 {"v_wmma_i32_16x16x32_iu4", Element::u4, Element::u4, Element::i32}};
 
 }  // namespace
 
@@ -143,10 +168,13 @@ bool bind_matrix(Syntax& syntax, Instruction& instruction) {
   for (const auto& product : kProducts) {
     if (product.name != syntax.name) continue;
     Shape shape{product.a, product.b, product.d, syntax.family == Family::gfx12};
+    // gfx12 has the short 4-bit form too, in another layout.
+    if (shape.gfx12 && product.name.ends_with("x16_iu4")) return false;
     if (shape.d == Element::i32) {
+      const Element signed_type = product.a == Element::u4 ? Element::i4 : Element::i8;
       const u32 is_signed = syntax.bits("neg_lo");
-      if (is_signed & 1) shape.a = Element::i8;
-      if (is_signed & 2) shape.b = Element::i8;
+      if (is_signed & 1) shape.a = signed_type;
+      if (is_signed & 2) shape.b = signed_type;
       instruction.alu.clamp = syntax.flag("clamp");
     }
     instruction.dst = syntax.operand(0);

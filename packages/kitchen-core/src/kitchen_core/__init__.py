@@ -53,27 +53,51 @@ from kitchen_core._ops.attn.sol_attn import sol_attn
 from kitchen_core._ops.attn.sol_chunked import sol_attn_chunked
 from kitchen_core._ops.gemm.fp16_linear import fp16_linear
 from kitchen_core._ops.gemm.int8_linear import int8_linear, int8_linear_modulated, int8_linear_rms_modulated
+from kitchen_core._ops.gemm.low_bit_linears import (
+    convrot_w4a4_linear,
+    gemv_awq_w4a16,
+    gguf_linear,
+    quantize_svdquant_w4a4,
+    scaled_mm_mxfp8,
+    scaled_mm_nvfp4,
+    scaled_mm_svdquant_w4a4,
+    w4a8_int8_linear,
+)
 from kitchen_core._ops.gemm.mm_int8 import mm_int8
 from kitchen_core._ops.gemm.scaled_mm import scaled_mm_fp8, scaled_mm_v2
 from kitchen_core._ops.quant.activation import quantize_int8_activation
 from kitchen_core._ops.quant.adaln import adaln, rms_adaln, rms_gated_residual
+from kitchen_core._ops.quant.bit_fields import from_blocked, swap_nibbles, to_blocked
+from kitchen_core._ops.quant.block_floats import quantize_mxfp8, quantize_nvfp4
 from kitchen_core._ops.quant.convrot import (
     dequantize_int8_convrot_weight,
     dequantize_int8_convrot_weight_dtype,
     quantize_and_rotate_rowwise,
     quantize_int8_convrot_weight,
 )
+from kitchen_core._ops.quant.dequantizers import (
+    dequantize_convrot_w4a4_weight,
+    dequantize_gguf,
+    dequantize_int8_embedding,
+    dequantize_mxfp8,
+    dequantize_nvfp4,
+    dequantize_w4a8_int8_weight,
+    prepare_int4_weight_for_int8_linear,
+    rotate_int8_convrot_weight,
+)
 from kitchen_core._ops.quant.fp8 import (
     dequantize_per_tensor_fp8,
     quantize_per_tensor_fp8,
     stochastic_rounding_fp8,
 )
+from kitchen_core._ops.quant.int4 import quantize_convrot_w4a4_weight
 from kitchen_core._ops.quant.int8 import (
     dequantize_int8_simple,
     dequantize_int8_simple_dtype,
     quantize_int8_rowwise,
     quantize_int8_tensorwise,
 )
+from kitchen_core._ops.quant.levels import quantize_w4a8_int8_weight
 from kitchen_core._ops.vae.conv3d import fp16_conv2d, fp16_conv3d
 from kitchen_core._ops.vae.group_stats import group_norm_stats3d
 from kitchen_core._ops.vae.int8_conv import int8_conv2d, quantize_int8_conv_weight
@@ -101,17 +125,27 @@ __all__ = [
     "apply_rope_split_half1_",
     "apply_rope_split_half_",
     "attention",
+    "convrot_w4a4_linear",
+    "dequantize_convrot_w4a4_weight",
+    "dequantize_gguf",
     "dequantize_int8_convrot_weight",
     "dequantize_int8_convrot_weight_dtype",
+    "dequantize_int8_embedding",
     "dequantize_int8_simple",
     "dequantize_int8_simple_dtype",
+    "dequantize_mxfp8",
+    "dequantize_nvfp4",
     "dequantize_per_tensor_fp8",
+    "dequantize_w4a8_int8_weight",
     "disable_backend",
     "enable_backend",
     "explain",
     "fp16_conv2d",
     "fp16_conv3d",
     "fp16_linear",
+    "from_blocked",
+    "gemv_awq_w4a16",
+    "gguf_linear",
     "group_norm_silu2d",
     "group_norm_silu_int8",
     "group_norm_silu_pad3d",
@@ -125,14 +159,20 @@ __all__ = [
     "int8_linear_rms_modulated",
     "list_backends",
     "mm_int8",
+    "prepare_int4_weight_for_int8_linear",
     "prequantize_int8_attention",
     "quantize_and_rotate_rowwise",
+    "quantize_convrot_w4a4_weight",
     "quantize_int8_activation",
     "quantize_int8_conv_weight",
     "quantize_int8_convrot_weight",
     "quantize_int8_rowwise",
     "quantize_int8_tensorwise",
+    "quantize_mxfp8",
+    "quantize_nvfp4",
     "quantize_per_tensor_fp8",
+    "quantize_svdquant_w4a4",
+    "quantize_w4a8_int8_weight",
     "registry",
     "rms_adaln",
     "rms_gated_residual",
@@ -145,7 +185,11 @@ __all__ = [
     "rms_rope_split_half1",
     "rms_rope_split_half1_",
     "rms_rope_split_half_",
+    "rotate_int8_convrot_weight",
     "scaled_mm_fp8",
+    "scaled_mm_mxfp8",
+    "scaled_mm_nvfp4",
+    "scaled_mm_svdquant_w4a4",
     "scaled_mm_v2",
     "set_backend_priority",
     "sol_attn",
@@ -154,7 +198,10 @@ __all__ = [
     "sol_attn_plan",
     "sol_key_order",
     "stochastic_rounding_fp8",
+    "swap_nibbles",
+    "to_blocked",
     "use_backend",
+    "w4a8_int8_linear",
 ]
 __version__ = _discovery.VERSION
 

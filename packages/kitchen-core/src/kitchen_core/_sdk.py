@@ -29,7 +29,18 @@ from kitchen_core._ops.common import tiles
 from kitchen_core._ops.common.chunks import chunks
 from kitchen_core._ops.common.codes import SCALE_FLOOR
 from kitchen_core._ops.gemm.int8_layer import Int8Input, int8_product, quantize_input
+from kitchen_core._ops.gemm.low_bit_linears import int4_linear, svdquant_untiled
+from kitchen_core._ops.gemm.packed_layer import has_few_rows, packed_int8_product, packed_linear, rotation_for
 from kitchen_core._ops.quant.activation import LEAD_UNIT, Activation
+from kitchen_core._ops.quant.dequantizers import expand, recorrected
+from kitchen_core._ops.quant.packed_samples import random_packed
+from kitchen_core._ops.quant.packing import (
+    GGUF_TYPES,
+    PACKINGS,
+    Packed,
+    beyond_kernels,
+    for_launcher,
+)
 
 # Each manifest repeats it, and a wheel with another is refused. Raise it when a schema, a code or a workspace
 # plan changes, or a name here does.
@@ -40,10 +51,12 @@ __all__ = [
     "DTYPE_CODES",
     "FLOAT8S",
     "FLOATS",
+    "GGUF_TYPES",
     "INTERFACE",
     "LEAD_UNIT",
     "MAX_EXACT_HEAD_DIM",
     "MAX_HEAD_DIM",
+    "PACKINGS",
     "SCALE_FLOOR",
     "TOKEN_BUDGETS",
     "Activation",
@@ -52,29 +65,41 @@ __all__ = [
     "Gpu",
     "Int8Input",
     "Kernel",
+    "Packed",
     "Plugin",
     "Problem",
     "Stream",
     "Subparsers",
     "add_device",
+    "beyond_kernels",
     "ceil_div",
     "checks",
     "chosen_device",
     "chunks",
+    "expand",
+    "for_launcher",
+    "has_few_rows",
+    "int4_linear",
     "int8_attention_like_q",
     "int8_attention_pays",
     "int8_product",
     "is_strict",
+    "packed_int8_product",
+    "packed_linear",
     "platform",
     "public_functions",
     "quantize_input",
+    "random_packed",
     "recording",
+    "recorrected",
     "replayed",
     "require",
     "rope_tokens",
+    "rotation_for",
     "round_up",
     "scratch",
     "signature",
+    "svdquant_untiled",
     "takes_tokens",
     "tiles",
     "torch_always_wins",

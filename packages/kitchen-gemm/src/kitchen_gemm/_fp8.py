@@ -3,22 +3,13 @@
 import torch
 from torch import Tensor
 
-from kitchen_core._sdk import DTYPE_CODES, Gpu, round_up
-from kitchen_gemm._gemm import aligned_rows, gemm
+from kitchen_core._sdk import Gpu
+from kitchen_gemm._gemm import gemm
+from kitchen_gemm._widening import widened
 
 # From here on, widening each operand once costs less than widening it in every block that reads it.
 _WIDEN_FROM_ROWS = 1024
 _ROWS_AT_ONCE = 8192
-
-
-def _widened(gpu: Gpu, codes: Tensor) -> Tensor:
-    """In the order in which the FP8 kernels widen, so the sums have the same bits."""
-    rows, depth = codes.shape
-    source, row_bytes = aligned_rows(codes, rows, depth)
-    depth = round_up(depth, 16)
-    out = codes.new_empty((rows, depth), dtype=torch.float16)
-    gpu.launch("widen_fp8", source, rows, row_bytes, depth, DTYPE_CODES[codes.dtype], out, 2 * depth)
-    return out
 
 
 def scaled_mm_fp8(
@@ -36,7 +27,7 @@ def scaled_mm_fp8(
     if torch.float8_e5m2 not in (a.dtype, b.dtype) and (is_native or rows < _WIDEN_FROM_ROWS):
         gemm(gpu, out, a, b.T, (scale_a, scale_b), bias, tile=tile)
         return
-    weight, scale_a = _widened(gpu, b.T), scale_a.reshape(-1).expand(rows)
+    weight, scale_a = widened(gpu, b.T), scale_a.reshape(-1).expand(rows)
     for start in range(0, rows, _ROWS_AT_ONCE):
         part = slice(start, start + _ROWS_AT_ONCE)
-        gemm(gpu, out[part], _widened(gpu, a[part]), weight, (scale_a[part], scale_b), bias, tile=tile)
+        gemm(gpu, out[part], widened(gpu, a[part]), weight, (scale_a[part], scale_b), bias, tile=tile)

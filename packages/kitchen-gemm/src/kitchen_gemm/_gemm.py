@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kitchen_core._sdk import DTYPE_CODES, Gpu, round_up
+from kitchen_core._sdk import DTYPE_CODES, Gpu, Packed, for_launcher, round_up
 
 _ELEMENTS = {torch.int8: "i8", torch.float8_e4m3fn: "e4m3", torch.float16: "f16", torch.bfloat16: "bf16"}
 # 256 rows must span less than 4 GiB.
@@ -11,6 +11,11 @@ MAX_ROW_BYTES = (1 << 24) - 256
 
 # An index into the tile tables, for tests and tuning. -1 leaves the choice to the launcher.
 forced_tile = -1
+
+
+def too_deep(_gpu: Gpu, left: Tensor, *_: object) -> str | None:
+    most = MAX_ROW_BYTES // 2
+    return f"the kernel takes K up to {most}" if left.shape[-1] > most else None
 
 
 def aligned_rows(matrix: Tensor, rows: int, depth: int) -> tuple[Tensor, int]:
@@ -39,7 +44,7 @@ def gemm(
     gpu: Gpu,
     out: Tensor,
     left: Tensor,
-    right: Tensor,
+    right: Tensor | Packed,
     scales: tuple[Tensor, Tensor] | None = None,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
@@ -47,13 +52,20 @@ def gemm(
     low_rank: tuple[Tensor, Tensor] | None = None,
     left_tiled: bool = False,
     right_tiled: bool = False,
+    nibbles: bool = False,
     tile: int | None = None,
 ) -> None:
-    """The `product` of `with_any_terms`."""
-    n, k = right.shape
+    """The `product` of `with_any_terms`. With `nibbles`, each byte of `left` is two elements."""
+    n, k = right.shape[0], left.shape[-1]
     m = out.numel() // n
     left_rows, left_row_bytes = aligned_rows(left, m, k)
-    right_rows, right_row_bytes = aligned_rows(right.contiguous() if right_tiled else right, n, k)
+    if isinstance(right, Packed):
+        packed, right_rows, right_row_bytes = for_launcher(right), None, 0
+    else:
+        packed, (right_rows, right_row_bytes) = (
+            None,
+            aligned_rows(right.contiguous() if right_tiled else right, n, k),
+        )
     rank = low_rank[1].shape[1] if low_rank else 0
     hidden, hidden_row_bytes = aligned_rows(low_rank[0], m, rank) if low_rank else (None, 0)
     up, up_row_bytes = aligned_rows(low_rank[1], n, rank) if low_rank else (None, 0)
@@ -68,7 +80,9 @@ def gemm(
         row_scale, column_scale = _dense_floats(scales[0]), _dense_floats(scales[1])
     gpu.launch(
         "gemm",
-        element=_ELEMENTS[left.dtype],
+        element="i4" if nibbles else _ELEMENTS.get(left.dtype, "bf16"),
+        packed=packed,
+        left_dtype=DTYPE_CODES.get(left.dtype, 0),
         rows=m,
         columns=n,
         depth_bytes=round_up(k * left.element_size(), 16),

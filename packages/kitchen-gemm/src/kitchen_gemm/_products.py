@@ -9,7 +9,7 @@ from kitchen_core._ops.gemm.fp16_linear import is_plain_linear
 from kitchen_core._ops.gemm.terms import are_fused, with_any_terms
 from kitchen_core._sdk import Gpu, Kernel, tiles
 from kitchen_gemm._fp8 import scaled_mm_fp8
-from kitchen_gemm._gemm import MAX_ROW_BYTES, gemm
+from kitchen_gemm._gemm import gemm, too_deep
 
 
 def _int8_gemm(
@@ -53,13 +53,8 @@ def _fp16_linear(
     with_any_terms(partial(gemm, gpu, tile=tile), out, x, weight, None, bias, residual, scale)
 
 
-def _too_deep(_gpu: Gpu, left: Tensor, *_: object) -> str | None:
-    most = MAX_ROW_BYTES // 2
-    return f"the kernel takes K up to {most}" if left.shape[-1] > most else None
-
-
 def _fp16_linear_declines(gpu: Gpu, x: Tensor, *_: object) -> str | None:
-    return "the kernel takes fp16 and bf16, not fp32" if x.dtype == torch.float32 else _too_deep(gpu, x)
+    return "the kernel takes fp16 and bf16, not fp32" if x.dtype == torch.float32 else too_deep(gpu, x)
 
 
 def _torch_linear_is_faster(
@@ -87,7 +82,7 @@ KERNELS = [
         op="scaled_mm_fp8",
         family="FP8 GEMM",
         run=scaled_mm_fp8,
-        declines=_too_deep,
+        declines=too_deep,
         needs=("f16",),
         variants=_tiles,
     ),

@@ -1,6 +1,7 @@
 """A linear layer whose weight is quantized."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -14,7 +15,7 @@ from kitchen_models._formats import FORMATS, Format, QuantizedWeight, describe, 
 from kitchen_models._input import Input
 
 # What a layer keeps of a QuantizedWeight, beside its tensors.
-_SETTINGS = ("group_size", "full_precision", "logical_shape", "options")
+_SETTINGS = ("group_size", "full_precision", "logical_shape", "options", "recode")
 _NAME = "QuantizedLinear"
 
 
@@ -46,7 +47,7 @@ def with_residual(y: Tensor, residual: Tensor | None, gate: Tensor | None) -> Te
 
 
 class QuantizedLinear(nn.Linear):
-    """`nn.Linear` for inference, on INT8 or FP8 codes. `quantize` and `load` make these.
+    """`nn.Linear` for inference, on a quantized weight. `quantize` and `load` make these.
 
     `weight` holds the codes, and `state_dict()` is ComfyUI's layout. Results are in `compute_dtype`.
     A cast such as `.half()` changes that and the bias, and leaves the codes and their scales as they are.
@@ -58,6 +59,7 @@ class QuantizedLinear(nn.Linear):
     full_precision: bool
     logical_shape: tuple[int, ...] | None
     options: Mapping[str, Any]
+    recode: bool
     weight_format: str
     # PEFT reads this name too, for the dtype of its adapters.
     compute_dtype: torch.dtype
@@ -104,22 +106,27 @@ class QuantizedLinear(nn.Linear):
                 down, up = call.low_rank
                 y = y + functional.linear(functional.linear(x, down.to(x.dtype)), up.to(x.dtype)).to(y.dtype)
             return with_residual(y, residual, gate)
-        codes, scale, group_size = form
-        layer = call.x.codes(group_size or 1), codes, scale, self._parameters["bias"], dtype
+        product, group_size, *weight = form
+        layer = call.x.codes(group_size), *weight, self._parameters["bias"], dtype
         # A gate for each token, or a wider residual, takes a pass of its own.
         if residual is not None and (residual.dtype != dtype or (gate is not None and gate.shape[-2] != 1)):
-            return with_residual(int8_product(*layer, low_rank=call.low_rank), residual, gate)
-        return int8_product(*layer, residual, gate, call.low_rank)
+            return with_residual(product(*layer, low_rank=call.low_rank), residual, gate)
+        return product(*layer, residual, gate, call.low_rank)
 
-    def _int8_form(self) -> tuple[Any, Any, int | None] | None:
-        """The codes, scales and rotation that the INT8 GEMM takes, if this layer runs on it."""
+    def _int8_form(self) -> tuple[Any, ...] | None:
+        """If it runs on the INT8 GEMM: the product, its input's rotation, and its weight's arguments."""
         format = FORMATS[self.weight_format]
         if self.full_precision:
             return None
         if format.is_int8_matrix:
-            return self._parameters["weight"], self._buffers["weight_scale"], self.group_size
-        weight = format.as_int8(weight_of(self))
-        return None if weight is None else (weight.codes, weight.scale, weight.group_size)
+            return (
+                int8_product,
+                self.group_size or 1,
+                self._parameters["weight"],
+                self._buffers["weight_scale"],
+            )
+        rotation = format.int8_rotation(weight := weight_of(self))
+        return None if rotation is None else (partial(format.int8_product, weight), rotation)
 
     def _result_dtype(self, device: torch.device) -> torch.dtype:
         kind = device.type
@@ -140,7 +147,7 @@ class QuantizedLinear(nn.Linear):
         """Codes have no random initial value."""
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, {describe(weight_of(self))}"
+        return f"{super().extra_repr()}, {how_it_runs(weight_of(self))}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
         stored = [getattr(self, part) for part in ("weight", *FORMATS[self.weight_format].tensors)]
@@ -185,6 +192,10 @@ class QuantizedLinear(nn.Linear):
             state |= {prefix + part: value for part, value in stored_tensors(found).items()}
         state.pop(f"{prefix}comfy_quant", None)
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def how_it_runs(weight: QuantizedWeight) -> str:
+    return describe(weight) + ", recoded to INT8" * weight.recode
 
 
 def weight_of(layer: QuantizedLinear) -> QuantizedWeight:

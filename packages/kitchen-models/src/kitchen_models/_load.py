@@ -14,11 +14,11 @@ from kitchen_core._sdk import FLOATS, checks
 from kitchen_models._checkpoint.companions import ACTIVATION_SCALES
 from kitchen_models._checkpoint.descriptors import WEIGHT_SCALES, split_key
 from kitchen_models._checkpoint.policy import uncompiled
-from kitchen_models._checkpoint.reader import Checkpoint
+from kitchen_models._checkpoint.reader import Checkpoint, as_shaped, shape_for
 from kitchen_models._errors import CheckpointError
-from kitchen_models._formats import QuantizedWeight, describe, format_of, moved
+from kitchen_models._formats import QuantizedWeight, format_of, moved
 from kitchen_models._formats.values import fault, limit_of
-from kitchen_models._linear import QuantizedLinear, set_float_weight, set_weight, storage_parts
+from kitchen_models._linear import QuantizedLinear, how_it_runs, set_float_weight, set_weight, storage_parts
 from kitchen_models._projections import adapt_fusing
 from kitchen_models._quantize import (
     WAITING_BYTES,
@@ -41,14 +41,16 @@ def load(
     *,
     strict: bool = True,
     rename: Callable[[str], str] | None = None,
+    recode: bool = False,
 ) -> Report:
-    """Load a safetensors file, or shards, into the model. Quantized layers become `QuantizedLinear`.
+    """Load a safetensors or GGUF file, or shards, into the model. Quantized layers become `QuantizedLinear`.
 
     The file's keys, after `rename`, must be the model's, apart from a prefix. With `strict=False` some may be
     missing on either side. Tensors take the dtype and device of those they replace, with the CPU for "meta".
-    Names, shapes and values are all checked before anything changes.
+    Names, shapes and values are all checked before anything changes. `recode` is as for `optimize`.
     """
     check_model("load", model)
+    checks.one_of("load", "recode", recode, (False, True))
     if rename is not None and not callable(rename):
         checks.refuse("load", "rename", f"of type {type(rename).__name__}", "a function from key to key")
     check_blocks_not_offloaded("load", "", model)
@@ -64,10 +66,17 @@ def load(
         targets = targets_of(model)
         prefix = find_prefix(keys, targets)
         keys = {name.removeprefix(prefix): key for name, key in keys.items() if name.startswith(prefix)}
-        shapes = {name: checkpoint.shape(key) for name, key in keys.items()}
+        shapes = {
+            name: shape_for(checkpoint, key, targets[name].shape)
+            if name in targets
+            else checkpoint.shape(key)
+            for name, key in keys.items()
+        }
         missing, unused = check_fit(path, shapes, targets, strict)
         del targets
-        report = assign(model, keys, lambda name: checkpoint[keys[name]])
+        report = assign(
+            model, keys, lambda name: as_shaped(checkpoint, checkpoint[keys[name]], shapes[name]), (), recode
+        )
     empty = [uncompiled(key) for key, t in (*model.named_parameters(), *model.named_buffers()) if t.is_meta]
     if empty:
         warnings.warn(f"load: the file has no values for {_some(empty)}, on the meta device", stacklevel=2)
@@ -165,7 +174,11 @@ class _Place(NamedTuple):
 
 @torch.no_grad()
 def assign(
-    model: nn.Module, keys: Iterable[str], read: Callable[[str], Entry], keep_float: Collection[str] = ()
+    model: nn.Module,
+    keys: Iterable[str],
+    read: Callable[[str], Entry],
+    keep_float: Collection[str] = (),
+    recode: bool = False,
 ) -> Report:
     """Checks every entry, and then sets one at a time, so that old tensors are freed as new ones come.
 
@@ -197,8 +210,9 @@ def assign(
             entry, first = waiting.pop(key) if key in waiting else read(key), tied[0]
             if isinstance(entry, QuantizedWeight) and first.name not in kept:
                 assert isinstance(first.module, nn.Linear)
+                entry = replace(entry, recode=recode and format_of(entry).recodes)
                 set_weight(first.module, moved(entry, _device_of(first)), first.dtype)
-                changed[first.name] = describe(entry)
+                changed[first.name] = how_it_runs(entry)
             else:
                 _set_floats(tied, entry)
     finally:

@@ -29,8 +29,8 @@ def quantize(
 ) -> Report:
     """Turn the model's `nn.Linear` layers into `QuantizedLinear`, in place and on their own device.
 
-    `to` is "int8-convrot" or "fp8". Embedders, modulation and output layers stay as they are, by the rule of
-    `kitchen convert`. `include` and `exclude` override it, with shell-style patterns of names.
+    `to` is a format, as for `kitchen convert`. Embedders, modulation and output layers stay as they are, by
+    its rule. `include` and `exclude` override it, with shell-style patterns of names.
     A refusal leaves the model as it was.
     """
     check_model("quantize", model)

@@ -9,7 +9,7 @@
 namespace kitchen {
 
 // In the order of Element. Python, targets.json and the kernels' names spell the types so.
-constexpr const char* kElementNames[] = {"i8", "u8", "e4m3", "f16", "bf16"};
+constexpr const char* kElementNames[] = {"i8", "u8", "i4", "e4m3", "f16", "bf16"};
 
 // A family's entry in shared/cmake/targets.json, per multiprocessor and clock. The RDNA figures follow from
 // instruction rates and bus widths: they are estimates, and were not tuned on a card.

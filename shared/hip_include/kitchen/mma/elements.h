@@ -7,8 +7,8 @@ namespace kitchen {
 
 // Whether the target's family lists the type in targets.json.
 KITCHEN_DEVICE constexpr bool multiplies(Element element) {
-  constexpr bool kListed[] = {KITCHEN_MULTIPLIES_I8, KITCHEN_MULTIPLIES_U8, KITCHEN_MULTIPLIES_E4M3,
-                              KITCHEN_MULTIPLIES_F16, KITCHEN_MULTIPLIES_BF16};
+  constexpr bool kListed[] = {KITCHEN_MULTIPLIES_I8,   KITCHEN_MULTIPLIES_U8,  KITCHEN_MULTIPLIES_I4,
+                              KITCHEN_MULTIPLIES_E4M3, KITCHEN_MULTIPLIES_F16, KITCHEN_MULTIPLIES_BF16};
   return kListed[int(element)];
 }
 
@@ -24,7 +24,7 @@ struct SumType<true> {
 }  // namespace detail
 
 template <Element E>
-using SumOf = typename detail::SumType<E == Element::i8 || E == Element::u8>::Type;
+using SumOf = typename detail::SumType<is_integer(E)>::Type;
 
 // A lane's share of a 16 x 16 product.
 template <Element E>

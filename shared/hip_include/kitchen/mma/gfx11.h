@@ -27,6 +27,13 @@ struct Mma : detail::WholeRowLayout {
     } else if constexpr (E == Element::bf16) {
       using Operand = Vector<i16, 16>;
       c = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(bit_cast<Operand>(right), bit_cast<Operand>(left), c);
+    } else if constexpr (E == Element::i4) {
+      using Operands = Packed<Vector<i32, 2>, 4>;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        c = __builtin_amdgcn_wmma_i32_16x16x16_iu4_w32(true, bit_cast<Operands>(right)[i], true,
+                                                       bit_cast<Operands>(left)[i], c, false);
+      }
     } else {
       static_assert(E == Element::i8 || E == Element::u8);
       using Operand = Vector<i32, 4>;

@@ -1,7 +1,7 @@
 // RDNA4 WMMA. Lane l holds bytes 16 * (l / 16) onward of operand row l % 16: one 16-byte read.
 //
 // That is not the order in which the instruction numbers k, but both operands share it, so the sum is the
-// same. With 8-bit elements a fragment feeds two instructions.
+// same. With elements of 8 bits or 4 a fragment feeds two instructions.
 #pragma once
 
 #include "kitchen/mma/rdna.h"
@@ -43,6 +43,8 @@ struct Mma : detail::RdnaLayout {
         const Vector<i32, 2> a = {i32(right[i]), i32(right[i + 1])}, b = {i32(left[i]), i32(left[i + 1])};
         if constexpr (E == Element::e4m3) {
           c = __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(a, b, c);
+        } else if constexpr (E == Element::i4) {
+          c = __builtin_amdgcn_wmma_i32_16x16x32_iu4_w32_gfx12(true, a, true, b, c, false);
         } else {
           static_assert(E == Element::i8 || E == Element::u8);
           c = __builtin_amdgcn_wmma_i32_16x16x16_iu8_w32_gfx12(E == Element::i8, a, E == Element::i8, b, c,

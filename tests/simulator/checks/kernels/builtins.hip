@@ -95,9 +95,11 @@ KERNEL lds_atomics(const u32* in, u32* totals, u32* tickets) {
 
 #if defined(__GFX11__)
 #define BUILTIN(name) __builtin_amdgcn_wmma_##name##_w32
+#define BUILTIN_IU4 BUILTIN(i32_16x16x16_iu4)
 constexpr int kElements = 16;
 #elif defined(__GFX12__)
 #define BUILTIN(name) __builtin_amdgcn_wmma_##name##_w32_gfx12
+#define BUILTIN_IU4 BUILTIN(i32_16x16x32_iu4)
 constexpr int kElements = 8;
 #endif
 #ifdef BUILTIN
@@ -110,6 +112,10 @@ WMMA(wmma_i8_i8, Bytes, i32, BUILTIN(i32_16x16x16_iu8)(true, a, true, b, c, fals
 WMMA(wmma_i8_u8, Bytes, i32, BUILTIN(i32_16x16x16_iu8)(true, a, false, b, c, false))
 WMMA(wmma_u8_i8, Bytes, i32, BUILTIN(i32_16x16x16_iu8)(false, a, true, b, c, false))
 WMMA(wmma_u8_u8, Bytes, i32, BUILTIN(i32_16x16x16_iu8)(false, a, false, b, c, false))
+using Nibbles = Vector<i32, 2>;
+WMMA(wmma_i4_i4, Nibbles, i32, BUILTIN_IU4(true, a, true, b, c, false))
+WMMA(wmma_u4_i4, Nibbles, i32, BUILTIN_IU4(false, a, true, b, c, false))
+WMMA(wmma_i4_u4, Nibbles, i32, BUILTIN_IU4(true, a, false, b, c, false))
 #endif
 #ifdef __GFX12__
 WMMA(wmma_fp8_fp8, Bytes, float, BUILTIN(f32_16x16x16_fp8_fp8)(a, b, c))

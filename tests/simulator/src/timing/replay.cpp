@@ -169,7 +169,7 @@ class Wgp {
     const auto [index, amount] = *wave.step++;
     const Op& op = trace_.ops[index];
     if (op.unit <= Unit::matrix16) {
-      const double cycles = op.unit == Unit::matrix8 ? costs_.matrix8 : costs_.matrix16;
+      const double cycles = (op.unit == Unit::matrix8 ? costs_.matrix8 : costs_.matrix16) / op.cycles;
       write(wave, op, occupy(simd.vector_free, now, cycles) + kMatrixLatency);
     } else if (op.unit == Unit::vector) {
       write(wave, op, occupy(simd.vector_free, now, op.cycles) - 1 + kVectorLatency);

@@ -11,7 +11,7 @@ bool starts_with_any(std::string_view text, std::initializer_list<std::string_vi
 }
 
 Unit unit_of(const Instruction& instruction, std::string_view name) {
-  if (name.starts_with("v_wmma")) return name.ends_with("8") ? Unit::matrix8 : Unit::matrix16;
+  if (name.starts_with("v_wmma")) return name.ends_with("16") ? Unit::matrix16 : Unit::matrix8;
   if (starts_with_any(name, {"v_exp", "v_log", "v_rcp", "v_rsq", "v_sqrt", "v_sin", "v_cos", "v_s_"})) {
     return Unit::transcendental;
   }
@@ -36,6 +36,8 @@ Unit unit_of(const Instruction& instruction, std::string_view name) {
 }
 
 u8 cycles_of(std::string_view name) {
+  // For a matrix instruction, how many of them take the time of one.
+  if (name.starts_with("v_wmma")) return name.ends_with("x16_iu4") ? 2 : 1;
   if (name.find("_f64") != name.npos) return 16;
   if (starts_with_any(name, {"v_mul_lo_u32", "v_mul_hi_u32", "v_mul_hi_i32", "v_mad_u64", "v_mad_i64",
                              "v_mad_co_u64", "v_mad_co_i64"})) {

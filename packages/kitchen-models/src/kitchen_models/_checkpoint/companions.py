@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 import torch
 
-from kitchen_models._checkpoint.container import TensorInfo
+from kitchen_models._checkpoint.tensor_info import TensorInfo
 
 INPUT_SCALES = ("input_scale", "scale_input")
 # Of one element, these scale activations or a cache of them, and never the weight.

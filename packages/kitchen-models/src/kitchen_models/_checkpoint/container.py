@@ -1,18 +1,19 @@
-"""The tensors of a safetensors file, or of a set of shards, read one at a time."""
+"""The tensors of a safetensors or GGUF file, or of a set of shards, read one at a time."""
 
 import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from kitchen_models._checkpoint import shards
+from kitchen_models._checkpoint import gguf, shards
+from kitchen_models._checkpoint.tensor_info import TensorInfo
 from kitchen_models._errors import CheckpointError
 
 # The format's own limit.
@@ -48,19 +49,9 @@ _OTHER_FILES = {
     (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): (
         "a pickle or a zip archive, which Kitchen never loads. Get the model as safetensors"
     ),
-    (b"GGUF",): "a GGUF file. Get the model as safetensors",
     (b"version https://git-lfs",): "a Git LFS pointer. Run `git lfs pull`",
     (b"<!doctype", b"<!DOCTYPE", b"<html", b"<?xml"): "a web page. Download the file itself",
 }
-
-
-class TensorInfo(NamedTuple):
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Container:
@@ -75,6 +66,7 @@ class Container:
         # Each shard may describe its own layers.
         self.quantization_headers: list[str] = []
         self._homes: dict[str, tuple[Path, Any]] = {}
+        self.is_gguf = False
         with ExitStack() as stack:
             for file in self.files:
                 self._add(file, stack.enter_context(_open(file)))
@@ -89,15 +81,15 @@ class Container:
         if text := metadata.pop(HEADER_KEY, "").strip("\ufeff\0 \t\r\n"):
             self.quantization_headers.append(text)
         self.metadata.update({name: value for name, value in metadata.items() if name not in self.metadata})
-        for key in handle.offset_keys():
-            view = handle.get_slice(key)
-            if fault := past_a_limit(key, view.get_shape()):
+        self.is_gguf |= isinstance(handle, gguf.File)
+        for key, info in (
+            handle.tensors.items() if isinstance(handle, gguf.File) else _tensors_of(file, handle)
+        ):
+            if fault := past_a_limit(key, info.shape):
                 raise CheckpointError(f"{file}: {fault}")
             if key in self._homes:
                 raise CheckpointError(f"{file}: {key} is in {self._homes[key][0].name} as well")
-            if view.get_dtype() not in DTYPES:
-                raise CheckpointError(f"{file}: {key} is of dtype {view.get_dtype()}, which Kitchen lacks")
-            self.tensors[key] = TensorInfo(DTYPES[view.get_dtype()], tuple(view.get_shape()))
+            self.tensors[key] = info
             self._homes[key] = file, handle
 
     def read(self, key: str) -> Tensor:
@@ -113,6 +105,14 @@ class Container:
 
     def close(self) -> None:
         self._stack.close()
+
+
+def _tensors_of(file: Path, handle: Any) -> Iterator[tuple[str, TensorInfo]]:
+    for key in handle.offset_keys():
+        view = handle.get_slice(key)
+        if view.get_dtype() not in DTYPES:
+            raise CheckpointError(f"{file}: {key:.200} is of dtype {view.get_dtype()}, which Kitchen lacks")
+        yield key, TensorInfo(DTYPES[view.get_dtype()], tuple(view.get_shape()))
 
 
 def past_a_limit(key: str, shape: Sequence[int]) -> str | None:
@@ -133,6 +133,8 @@ def _keys_of(path: Path) -> list[str]:
 def _open(path: Path) -> Any:
     shards.require_file(path)
     with path.open("rb") as file:
+        if file.peek(len(gguf.MAGIC)).startswith(gguf.MAGIC):
+            return gguf.File(path)
         try:
             # With the default, a memory map, all that was ever read would count as this process's memory.
             return safe_open(path, "pt", backend="pread")
@@ -150,7 +152,7 @@ def _diagnose(file: BinaryIO, size: int, complaint: str) -> str:
             if start.removeprefix(b"\xef\xbb\xbf").startswith(magic):
                 return kind
     if start[8:9] != b"{":
-        return "not a safetensors file"
+        return "not a safetensors file, nor GGUF"
     if header_bytes > HEADER_LIMIT_BYTES:
         return f"malformed: it claims a header of {header_bytes} bytes, and the limit is {HEADER_LIMIT_BYTES}"
     if header_bytes > size - 8:

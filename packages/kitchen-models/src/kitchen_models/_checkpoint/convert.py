@@ -12,16 +12,18 @@ from torch import Tensor
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from kitchen_core._sdk import FLOATS, checks
-from kitchen_models._checkpoint import companions, policy, writer
-from kitchen_models._checkpoint.container import TensorInfo
+from kitchen_models._checkpoint import companions, fitting, policy, writer
 from kitchen_models._checkpoint.descriptors import Layer, split_key, survey
 from kitchen_models._checkpoint.destination import Destination
 from kitchen_models._checkpoint.reader import Contents
+from kitchen_models._checkpoint.tensor_info import TensorInfo
 from kitchen_models._errors import CheckpointError
 from kitchen_models._formats import TARGETS, Format, QuantizedWeight, format_of, pick_rows
 from kitchen_models._formats.values import QUANTIZABLE, fault, row_runs
 
 Entry = Tensor | QuantizedWeight
+# By key, for the layers that change. None is bf16.
+Formats = dict[str, Format | None]
 _OP = "convert_checkpoint"
 # Of the old file's bytes. Hashes of other things, such as a base model or a data set, stay true.
 _HASH = re.compile(r"modelspec\.hash_\w+|sshs_(model|legacy)_hash|(model_)?(hash|sha256|checksum)", re.I)
@@ -57,28 +59,37 @@ def convert_checkpoint(
     exclude: Sequence[str] = (),
     progress: bool = False,
     overwrite: bool = False,
+    fit: int | str | None = None,
 ) -> list[ConvertedLayer]:
     """Write `source` (a file, or shards) as the one file `target`, with its linear layers in another format.
 
-    `to` is "int8-convrot", "fp8" or "bf16". Sensitive layers are left alone unless a shell-style pattern in
-    `include` matches them; those that match `exclude` always are. `target` is written whole, or not at all.
-    If it exists it is refused, unless `overwrite` is given; a file of the source always is.
+    `to` is a format, such as "int8-convrot", "w4a8" or "bf16". In its place, `fit` is a size such as "11GiB",
+    within which each layer gets the bits that give the least error. Sensitive layers are left alone unless a
+    shell-style pattern in `include` matches them; those that match `exclude` always are. `target` is written
+    whole, or not at all. If it exists it is refused, unless `overwrite` is given; a source file always is.
     """
     checks.one_of(_OP, "to", to, targets())
     checks.one_of(_OP, "overwrite", overwrite, (True, False))
     include, exclude = policy.patterns(_OP, "include", include), policy.patterns(_OP, "exclude", exclude)
-    format = TARGETS.get(to)
+    format, size = TARGETS.get(to), None if fit is None else fitting.size_of(_OP, fit)
+    if size is not None and to != "int8-convrot":
+        checks.refuse(_OP, "to", repr(to), "left out when fit is given")
     with Contents(source) as contents, torch.no_grad(), torch.device("cpu"):
         contents.require_readable()
         destination = Destination(Path(target), overwrite, contents.container.belongings())
         before = {key: contents.outline(key) for key in contents.entries}
-        reasons = _choose(contents.entries, before, format, include, exclude)
-        changed = {key for key, reason in reasons.items() if reason is None}
-        after = {
-            key: _outline(outline, format) if key in changed else outline
-            for key, outline in before.items()
-            if not (format and _is_stray(key, changed))
-        }
+        reasons = _choose(contents.entries, before, format, include, exclude, size is not None)
+        changed: Formats = {key: format for key, reason in reasons.items() if reason is None}
+        # Left alone, they would be in a layout that only Kitchen reads.
+        widened: Formats = {key: None for key, old in before.items() if not _is_comfy_layout(old)}
+        if size is not None:
+            changed = _fitted(contents, before, list(changed), widened, size, progress)
+            reasons = {
+                key: why or (None if key in changed else "it fits as it is") for key, why in reasons.items()
+            }
+        changed = widened | changed
+        reasons |= dict.fromkeys(widened)
+        after = _outlines(before, changed)
         layout = _layout(after)
         errors: dict[str, float] = {}
         total = sum(contents.container.tensors[key].nbytes for key in after)
@@ -88,7 +99,7 @@ def convert_checkpoint(
                 for key in after:
                     value = contents.read(key)
                     if key in changed:
-                        value, errors[key] = _convert(key, value, format)
+                        value, errors[key] = _convert(key, value, changed[key])
                     elif not any(policy.matches(key.removesuffix(".weight"), pattern) for pattern in exclude):
                         _check(key, fault(value, is_buffer=split_key(key)[1] not in ("weight", "bias")))
                     yield from writer.flatten(key, value).items()
@@ -107,6 +118,45 @@ def convert_checkpoint(
         )
         for key in sorted(reasons, key=policy.natural_order)
     ]
+
+
+def _is_comfy_layout(entry: Entry) -> bool:
+    return isinstance(entry, Tensor) or format_of(entry).is_comfy_layout
+
+
+def _outlines(before: Mapping[str, Entry], changed: Mapping[str, Format | None]) -> dict[str, Entry]:
+    return {
+        key: _outline(outline, changed[key]) if key in changed else outline
+        for key, outline in before.items()
+        if not _is_stray(key, changed)
+    }
+
+
+def _fitted(
+    contents: Contents,
+    before: Mapping[str, Entry],
+    keys: list[str],
+    widened: Formats,
+    size: int,
+    progress: bool,
+) -> Formats:
+    def file_size(changed: Formats) -> int:
+        after = _outlines(before, widened | changed)
+        return writer.size_of(_layout(after), _still_true(contents.container.metadata, after))
+
+    def choices(key: str) -> list[fitting.Choice]:
+        old = contents.read(key)
+        _check(key, fault(old, QUANTIZABLE))
+        kept = _outline(old, None) if key in widened else old
+        return fitting.choices(old.dequantize() if isinstance(old, QuantizedWeight) else old, kept)
+
+    smallest = file_size({key: fitting.smallest(tuple(before[key].shape)) for key in keys})
+    if size < smallest:
+        raise CheckpointError(
+            f"{contents.container.path} cannot be made to fit {size} bytes: it needs {smallest}"
+        )
+    table = {key: choices(key) for key in tqdm(keys, "measuring", disable=not progress, leave=False)}
+    return fitting.choose(table, file_size, size)
 
 
 def _layout(outlines: Mapping[str, Entry]) -> dict[str, TensorInfo]:
@@ -132,10 +182,10 @@ def _still_true(metadata: Mapping[str, str], entries: Mapping[str, Entry]) -> di
     return {name: text for name, text in metadata.items() if name not in stale and not _HASH.fullmatch(name)}
 
 
-def _is_stray(key: str, changed: set[str]) -> bool:
+def _is_stray(key: str, changed: Mapping[str, Format | None]) -> bool:
     """An input scale beside a float weight. Nothing says which format it was measured for."""
     part = split_key(key)[1]
-    return part in companions.INPUT_SCALES and f"{key.removesuffix(part)}weight" in changed
+    return part in companions.INPUT_SCALES and changed.get(f"{key.removesuffix(part)}weight") is not None
 
 
 def _choose(
@@ -144,6 +194,7 @@ def _choose(
     format: Format | None,
     include: Sequence[str],
     exclude: Sequence[str],
+    fits: bool,
 ) -> dict[str, str | None]:
     """For each key that could be converted, the reason to leave it alone or None. No format means bf16."""
     layers, strangers, coded = {}, {}, set()
@@ -165,7 +216,9 @@ def _choose(
             if not any(policy.matches(name.removesuffix(".weight"), pattern) for name in names):
                 example = f", such as {next(iter(layers.values()))}" if layers else ""
                 raise CheckpointError(f"the {option} pattern {pattern!r} matches no linear layer{example}")
-    alone = policy.left_alone(list(layers.values()), include, exclude)
+    alone = policy.left_alone(
+        list(layers.values()), include, exclude, waived=policy.MODULATION if fits else None
+    )
     reasons: dict[str, str | None] = {}
     for key, name in layers.items():
         reason = alone.get(name)
@@ -174,17 +227,17 @@ def _choose(
         elif format and name in strangers:
             reasons[key] = reason or f"it has a {strangers[name]} of unknown meaning"
         else:
-            reasons[key] = reason or _obstacle(outlines[key], format)
+            reasons[key] = reason or _obstacle(outlines[key], format, fits)
     return reasons
 
 
-def _obstacle(old: Entry, format: Format | None) -> str | None:
+def _obstacle(old: Entry, format: Format | None, fits: bool) -> str | None:
     if len(old.shape) != 2 or 0 in old.shape:
         return "not a matrix" if len(old.shape) != 2 else "empty"
     if format is None:
         return "already bf16" if isinstance(old, Tensor) and old.dtype == torch.bfloat16 else None
     # Quantizing twice only adds error.
-    if isinstance(old, QuantizedWeight) and format_of(old) is format and format.is_target(old):
+    if isinstance(old, QuantizedWeight) and format_of(old) is format and format.is_target(old) and not fits:
         return f"already {format.target}"
     return format.obstacle(tuple(old.shape))
 

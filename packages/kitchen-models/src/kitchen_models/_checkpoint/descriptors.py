@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kitchen_core._sdk import FLOATS
 from kitchen_models._checkpoint import header
 from kitchen_models._checkpoint.companions import Companions, could_be_codes, is_foreign, is_fp8
-from kitchen_models._checkpoint.container import TensorInfo
+from kitchen_models._checkpoint.tensor_info import TensorInfo
 from kitchen_models._errors import RefusedError
 from kitchen_models._formats import FORMATS, Format, Part, format_for_codes
 from kitchen_models._formats.fields import flag, is_rotated
@@ -152,14 +153,14 @@ class _Surveyor:
             if weight is None:
                 raise RefusedError("it has a descriptor and no weight")
             if stranger := self.companions.of_described(parts, (*_ALWAYS_UNDERSTOOD, *_spellings(format))):
-                raise RefusedError(f"it has a {stranger}, which belongs to a format that Kitchen lacks")
+                raise RefusedError(f"it has a {stranger}, which is no part of {label}")
             return format
         if weight is None:
             return None
         if stranger := next(filter(is_foreign, parts), None):
-            raise RefusedError(f"it has a {stranger}, which belongs to a format that Kitchen lacks")
+            raise RefusedError(f"it has a {stranger}, and no descriptor names its format")
         if hints := [hint for hint in ("linear_dtype", "group_size") if hint in fields]:
-            raise RefusedError(f"it names no format, and its {hints[0]} belongs to one that Kitchen lacks")
+            raise RefusedError(f"it names no format, and its {hints[0]} is for one that must be named")
         return self._unnamed_format(stem, parts, is_rotated(fields))
 
     def _unnamed_format(self, stem: str, parts: Parts, rotated: bool) -> Format | None:
@@ -202,13 +203,17 @@ class _Surveyor:
                 named[name] = Part(present[0], *parts[present[0]])
         keys = {name: key_of(stem, part.name) for name, part in named.items()}
         shape = format.check(named, fields)
+        if format.bias_is_shifted(fields):
+            bias = parts.get("bias")
+            if bias is None or bias.shape != shape[:1] or bias.dtype not in FLOATS:
+                raise RefusedError(f"its input is shifted, so it needs a bias of {shape[0]} floats")
         return Layer(format, shape, keys, fields, bool(flag(fields, "full_precision_matrix_mult")))
 
 
 def _not_understood(codes: str, stranger: str) -> RefusedError:
     return RefusedError(
         f"{codes}, and Kitchen does not know what {stranger} does to it. "
-        "Get the model in floats, or in ComfyUI's INT8 or FP8"
+        "Get the model in floats, in GGUF, or in one of ComfyUI's formats"
     )
 
 

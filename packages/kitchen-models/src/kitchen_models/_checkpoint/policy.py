@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from kitchen_core._sdk import checks
 
-EXCLUDED = "excluded"
+EXCLUDED, MODULATION = "excluded", "modulation or a norm"
 
 _BLOCK = re.compile(r"(^|\.)(\w*(blocks?|layers?|refiner)|h)\.\d+\.")
 _SENSITIVE = {
@@ -15,7 +15,7 @@ _SENSITIVE = {
         r"|cond_stage_model|conditioner|clip_[lg]|t5xxl)(_?\d+)?\."
     ),
     "an embedding": r"embed|(^|[._])emb(s?[._]|s?$)|(^|\.)(shared|wte|wpe)$|relative_attention_bias",
-    "modulation or a norm": r"modulation|ada_?ln|norm|(^|[._])mod([._]|$)|(^|\.)time(step)?_",
+    MODULATION: r"modulation|ada_?ln|norm|(^|[._])mod([._]|$)|(^|\.)time(step)?_",
     "an output layer": r"(^|\.)(final_layer|head|lm_head|classifier)(\.|$)",
     "a router": r"(^|\.)(router|gate)$",
     "an adapter": r"lora",
@@ -41,12 +41,16 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def left_alone(
-    names: Collection[str], include: Iterable[str] = (), exclude: Iterable[str] = (), prefix: str = ""
+    names: Collection[str],
+    include: Iterable[str] = (),
+    exclude: Iterable[str] = (),
+    prefix: str = "",
+    waived: str | None = None,
 ) -> dict[str, str]:
     """Those of a model's linear layers that should stay in floating point, each with the reason.
 
     `include` overrides the rule for sensitive layers, and `exclude` overrides both. `prefix` is the
-    model's own name in a pipeline, which the rule passes over.
+    model's own name in a pipeline, which the rule passes over. `waived` is a reason that does not count.
     """
     include, exclude = list(include), list(exclude)
     has_blocks = any(
@@ -58,7 +62,7 @@ def left_alone(
             reasons[name] = EXCLUDED
         elif any(matches(name, pattern) for pattern in include):
             continue
-        elif reason := _sensitive(name.removeprefix(prefix)):
+        elif reason := _sensitive(name.removeprefix(prefix), waived):
             reasons[name] = reason
         elif has_blocks and not _BLOCK.search(uncompiled(name)):
             reasons[name] = "outside the repeated blocks"
@@ -70,6 +74,13 @@ def natural_order(name: str) -> str:
     return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(12), name)
 
 
-def _sensitive(name: str) -> str | None:
+def _sensitive(name: str, waived: str | None = None) -> str | None:
     name = uncompiled(name)
-    return next((why for why, pattern in _SENSITIVE.items() if re.search(pattern, name, re.IGNORECASE)), None)
+    return next(
+        (
+            why
+            for why, pattern in _SENSITIVE.items()
+            if why != waived and re.search(pattern, name, re.IGNORECASE)
+        ),
+        None,
+    )

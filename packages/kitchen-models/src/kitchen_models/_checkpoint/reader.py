@@ -1,24 +1,25 @@
 """A checkpoint as ordinary tensors and quantized weights."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from kitchen_models._checkpoint.container import Container, TensorInfo
-from kitchen_models._checkpoint.descriptors import Layer, key_of, survey
+from kitchen_models._checkpoint.container import Container
+from kitchen_models._checkpoint.descriptors import Layer, key_of, split_key, survey
+from kitchen_models._checkpoint.tensor_info import TensorInfo
 from kitchen_models._errors import CheckpointError, RefusedError
-from kitchen_models._formats import QuantizedWeight
+from kitchen_models._formats import QuantizedWeight, fitted, format_of
 
 _Self = TypeVar("_Self", bound="Checkpoint")
 
 
 class Checkpoint(Mapping[str, "Tensor | QuantizedWeight"]):
-    """A safetensors file, or a set of shards, as a state dict that is read one entry at a time.
+    """A safetensors or GGUF file, or a set of shards, as a state dict that is read one entry at a time.
 
     A quantized layer is the single entry `<layer>.weight`, a `QuantizedWeight`; its scales and descriptor
     are not entries. Keys keep their prefix. Raises CheckpointError if the file or any layer cannot be read.
@@ -68,6 +69,32 @@ def files_behind(state: object) -> list[Path]:
     return state._contents.container.belongings() if isinstance(state, Checkpoint) else []
 
 
+def as_shaped(
+    checkpoint: Checkpoint, entry: Tensor | QuantizedWeight, shape: Sequence[int]
+) -> Tensor | QuantizedWeight:
+    """In the model's shape, if the file only pads that, or is GGUF and has lost its leading axes of 1."""
+    lost = len(shape) - len(entry.shape)
+    if (
+        checkpoint._contents.container.is_gguf
+        and lost > 0
+        and (1,) * lost + tuple(entry.shape) == tuple(shape)
+    ):
+        return (
+            entry.reshape(shape) if isinstance(entry, Tensor) else replace(entry, logical_shape=tuple(shape))
+        )
+    return entry if isinstance(entry, Tensor) else fitted(entry, shape)
+
+
+def shape_for(checkpoint: Checkpoint, key: str, shape: Sequence[int]) -> tuple[int, ...]:
+    """That of `as_shaped`, without reading the entry."""
+    own = checkpoint.shape(key)
+    return (
+        own
+        if own == tuple(shape)
+        else tuple(as_shaped(checkpoint, checkpoint._contents.outline(key), shape).shape)
+    )
+
+
 class Contents:
     """What a checkpoint holds, with the layers that cannot be read set aside in `refused`."""
 
@@ -94,7 +121,12 @@ class Contents:
             raise CheckpointError(f"{self.container.path}: cannot read layer {name}: {cause}{more}")
 
     def read(self, key: str) -> Tensor | QuantizedWeight:
-        return self._entry(self.entries[key], self.container.read(key))
+        entry = self._entry(self.entries[key], self.container.read(key))
+        name, part = split_key(key)
+        layer = self.entries.get(key_of(name, "weight")) if part == "bias" else None
+        if isinstance(layer, Layer) and layer.format.bias_is_shifted(layer.fields):
+            return _unshifted(entry, self.read(key_of(name, "weight")))
+        return entry
 
     def outline(self, key: str) -> Tensor | QuantizedWeight:
         """The entry on the meta device. Only its scales are read."""
@@ -121,7 +153,14 @@ def split_state_dict(state: Mapping[str, Tensor]) -> dict[str, Tensor | Quantize
     for name, layer in found.layers.items():
         key = key_of(name, "weight")
         entries[key] = _assemble(layer, state[key], state.__getitem__)
+        if layer.format.bias_is_shifted(layer.fields):
+            entries[key_of(name, "bias")] = _unshifted(state[key_of(name, "bias")], entries[key])
     return entries
+
+
+def _unshifted(bias: Any, weight: Any) -> Tensor:
+    """Once read, every layer is x W^T + bias, and so can be dequantized, converted or given an adapter."""
+    return (bias + format_of(weight).bias_shift(weight)).to(bias.dtype)
 
 
 def _assemble(layer: Layer, codes: Tensor, read: Callable[[str], Tensor]) -> QuantizedWeight:

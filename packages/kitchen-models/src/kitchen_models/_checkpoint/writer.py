@@ -18,12 +18,12 @@ from kitchen_models._checkpoint.container import (
     DTYPES,
     HEADER_KEY,
     HEADER_LIMIT_BYTES,
-    TensorInfo,
     past_a_limit,
 )
 from kitchen_models._checkpoint.descriptors import key_of, split_key
 from kitchen_models._checkpoint.destination import Destination
 from kitchen_models._checkpoint.reader import files_behind, split_state_dict
+from kitchen_models._checkpoint.tensor_info import TensorInfo
 from kitchen_models._errors import CheckpointError
 from kitchen_models._formats import QuantizedWeight, stored_tensors
 
@@ -81,6 +81,10 @@ def flatten(key: str, value: Tensor | QuantizedWeight) -> dict[str, Tensor]:
 
 def info_of(tensor: Tensor) -> TensorInfo:
     return TensorInfo(tensor.dtype, tuple(tensor.shape))
+
+
+def size_of(layout: Mapping[str, TensorInfo], metadata: Mapping[str, str]) -> int:
+    return _header(layout, metadata)[2]
 
 
 def write(

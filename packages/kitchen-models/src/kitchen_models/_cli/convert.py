@@ -4,10 +4,12 @@ import argparse
 import signal
 import statistics
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import kitchen_core as ck
 from kitchen_core._sdk import Subparsers
 from kitchen_models._checkpoint.convert import convert_checkpoint, targets
 from kitchen_models._cli import output
@@ -19,7 +21,11 @@ def register(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser("convert", help=summary, description=f"{summary.capitalize()}.")
     parser.add_argument("source", metavar="IN", type=Path, help=output.PATH_HELP)
     parser.add_argument("target", metavar="OUT", type=Path, help="the safetensors file to write")
-    parser.add_argument("--to", choices=targets(), required=True)
+    goal = parser.add_mutually_exclusive_group(required=True)
+    goal.add_argument("--to", choices=targets())
+    goal.add_argument(
+        "--fit", metavar="SIZE", help="choose each layer's bits for the least error within, say, 11GiB"
+    )
     for option, text in (
         ("--include", "convert these layers although they are sensitive; '*' is all"),
         ("--exclude", "leave these layers alone, such as 'blocks.0' or 'ffn.*'"),
@@ -56,13 +62,14 @@ def run(arguments: argparse.Namespace) -> int:
             layers = convert_checkpoint(
                 arguments.source,
                 arguments.target,
-                arguments.to,
+                arguments.to or "int8-convrot",
                 include=arguments.include,
                 exclude=arguments.exclude,
                 progress=not arguments.quiet,
                 overwrite=arguments.force,
+                fit=arguments.fit,
             )
-    except CheckpointError as error:
+    except (CheckpointError, ck.ArgumentError) as error:
         return output.failure("convert", error)
     except OSError as error:
         return output.failure("convert", f"{arguments.target} was not written: {error}")
@@ -88,6 +95,9 @@ def run(arguments: argparse.Namespace) -> int:
         f"{arguments.target}: {output.size(arguments.target.stat().st_size)}, "
         f"{output.counted(len(errors), 'layer')} converted, {len(layers) - len(errors)} left alone"
     )
+    if arguments.fit and errors:
+        counts = Counter(layer.after for layer in layers if layer.error is not None)
+        output.line(f"chosen: {', '.join(f'{count} in {name}' for name, count in counts.most_common())}")
     if errors:
         worst = max(errors, key=errors.__getitem__)
         median = statistics.median(errors.values())

@@ -7,7 +7,7 @@ from torch import nn
 
 from kitchen_core._sdk import checks
 from kitchen_models._attention import Attention, Router
-from kitchen_models._diffusers import planning, routing
+from kitchen_models._diffusers import packed_layers, planning, routing
 from kitchen_models._diffusers.components import components_of
 from kitchen_models._diffusers.override import Change, Options
 from kitchen_models._formats import TARGETS
@@ -29,12 +29,14 @@ def optimize(
     exclude: Patterns = (),
     unet: bool | str = True,
     text_encoders: bool = False,
+    recode: bool = False,
 ) -> Report:
     """Put a diffusers pipeline, denoiser or VAE on Kitchen's kernels, in place. An error changes nothing.
 
     `linears`, `include` and `exclude` are as for `quantize`. `vae` and `unet` are for the convolutions and
     norms of the VAE and of the denoiser: True, or "int8" for INT8 convolutions. None or False leaves a part
-    out. `text_encoders` quantizes their linears too.
+    out. `text_encoders` quantizes their linears too. `recode` runs layers in GGUF, NVFP4, MXFP8 or AWQ as
+    ConvRot INT8, which quantizes their inputs.
     Call it before you enable offloading, and again whenever you want other settings.
     """
     checks.one_of(_OP, "linears", linears, (*TARGETS, None))
@@ -45,6 +47,7 @@ def optimize(
     if attention is not None and not isinstance(attention, Attention):
         checks.refuse(_OP, "attention", repr(attention), "a kitchen_models.Attention, or None")
     checks.one_of(_OP, "text_encoders", text_encoders, (False, True) if linears else (False,))
+    checks.one_of(_OP, "recode", recode, (False, True) if linears else (False,))
     parts = components_of(_OP, target)
     denoisers, vaes = parts.denoisers | parts.controlnets, parts.vaes if vae else {}
     encoders = parts.text_encoders if text_encoders else {}
@@ -85,6 +88,9 @@ def optimize(
 
     before = size_bytes(models.values())
     changed = quantizing.commit() if quantizing else {}
+    for name, note in packed_layers.adopt(denoisers | encoders, recode) if linears else ():
+        changed[name] = note
+        kept.pop(name, None)
     routing.count_steps(target, parts.denoisers.values(), router)
     for name, change in plan.items():
         change.make()

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from kitchen_models._checkpoint.reader import split_state_dict
 from kitchen_models._errors import CheckpointError
-from kitchen_models._formats import QuantizedWeight, moved
+from kitchen_models._formats import QuantizedWeight, fitted, moved
 from kitchen_models._linear import set_weight
 from kitchen_models._projections import adapt_fusing
 
@@ -63,10 +63,15 @@ class Quantizer(DiffusersQuantizer):
     def check_if_quantized_param(self, _model: Any, _value: Tensor, key: str, *_: Any, **__: Any) -> bool:  # type: ignore[override]
         return key in self._waiting
 
+    def check_quantized_param_shape(self, *_: Any, **__: Any) -> bool:
+        """Packed codes have another shape than their layer. `create_quantized_param` checks the true one."""
+        return True
+
     def create_quantized_param(  # type: ignore[override]
         self, model: nn.Module, _value: Tensor, key: str, device: Any, *_: Any, **__: Any
     ) -> None:
         layer, weight = model.get_submodule(key.removesuffix(".weight")), self._waiting.pop(key)
+        weight = fitted(weight, layer.weight.shape) if isinstance(layer, nn.Linear) else weight
         if not isinstance(layer, nn.Linear) or layer.weight.shape != weight.shape:
             raise CheckpointError(f"{key} is a quantized matrix of {weight.shape}, and its layer is {layer}")
         in_fp32 = not self._in_fp32.isdisjoint(key.split("."))

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from kitchen_core._sdk import FLOATS, checks
 from kitchen_models._checkpoint.policy import uncompiled
-from kitchen_models._checkpoint.reader import Checkpoint
+from kitchen_models._checkpoint.reader import Checkpoint, as_shaped
 from kitchen_models._errors import CheckpointError
 from kitchen_models._formats import QuantizedWeight, pick_rows
 from kitchen_models._load import Entry, assign, check_fit, find_prefix, is_marker, targets_of
@@ -39,7 +39,7 @@ def from_single_file(
     dtype: torch.dtype = torch.bfloat16,
     **converter_options: Any,
 ) -> _Model:
-    """Like diffusers' `from_single_file`, but it keeps the scales and rotations of INT8 and FP8 layers.
+    """Like diffusers' `from_single_file`, but quantized layers stay so, with their scales and rotations.
 
     `config` and `subfolder` name a repository or folder with the model's config.json; a dict will do too.
     `converter_options` go to diffusers' converter of names, such as MiniMax H3's `qkv_layout`.
@@ -85,6 +85,8 @@ def from_single_file(
         }
     if renamed:
         entries = _in_diffusers_layout(convert, entries)
+    for key in entries.keys() & targets.keys():
+        entries[key] = as_shaped(checkpoint, entries[key], targets[key].shape)
     ignored = model._keys_to_ignore_on_load_unexpected or ()
     shapes = {
         key: tuple(entry.shape)

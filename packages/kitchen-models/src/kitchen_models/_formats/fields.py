@@ -36,3 +36,10 @@ def rotation_group(fields: Fields, width: int) -> int:
         origin = "" if sizes else " (the default: the file gives none)"
         raise RefusedError(f"its rotation group of {size}{origin} does not divide K = {width}")
     return int(size)
+
+
+def whole_number(fields: Fields, name: str, default: int | None = None) -> int:
+    value = fields.get(name, default)
+    if type(value) is not int or not 0 < value < 1 << 31:
+        raise RefusedError(f"its {name} is {brief(value)}; it must be a positive integer")
+    return value

@@ -79,7 +79,7 @@ class Int8(Scaled):
         return bool(weight.group_size)
 
     def quantize(self, values: Tensor, old: QuantizedWeight | None = None) -> QuantizedWeight:
-        group = _group_for(values.shape[1])
+        group = group_for(values.shape[1])
         if not values.is_cpu:
             return QuantizedWeight(*ck.quantize_int8_convrot_weight(values, group), group)
         codes = values.new_empty(values.shape, dtype=torch.int8)
@@ -91,8 +91,8 @@ class Int8(Scaled):
     def outline(self, shape: Shape, old: QuantizedWeight | None = None) -> QuantizedWeight:
         codes = torch.empty(shape, dtype=torch.int8, device="meta")
         scale = torch.empty((shape[0], 1), dtype=torch.float32, device="meta")
-        return QuantizedWeight(codes, scale, _group_for(shape[1]))
+        return QuantizedWeight(codes, scale, group_for(shape[1]))
 
 
-def _group_for(width: int) -> int:
+def group_for(width: int) -> int:
     return next(size for size in _GROUP_SIZES if width % size == 0)

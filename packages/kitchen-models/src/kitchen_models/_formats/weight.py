@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import kitchen_core as ck
-from kitchen_core._sdk import FLOATS, checks
+from kitchen_core._sdk import FLOATS, Int8Input, checks, round_up
 
 Shape = tuple[int, ...]
 # A layer's descriptor.
@@ -24,6 +24,7 @@ class QuantizedWeight:
     """weight = Rot(codes * scale) in INT8 and FP8, whichever way the file spelt it."""
 
     # int8, float8_e4m3fn or float8_e5m2. (N, K), except for a convolution's, which has one scale.
+    # In the other formats, the bytes of each row.
     codes: Tensor
     # fp32, of shape () or (N, 1).
     scale: Tensor
@@ -41,6 +42,8 @@ class QuantizedWeight:
     extras: Mapping[str, Tensor] = field(default_factory=dict)
     # Its further settings, such as the size of a scale's block.
     options: Mapping[str, Any] = field(default_factory=dict)
+    # A format that decodes to floats runs as ConvRot INT8. No file stores this.
+    recode: bool = False
 
     @property
     def shape(self) -> Shape:
@@ -85,6 +88,12 @@ class Format(ABC):
     is_int8_matrix = False
     # The value of `to` that makes it, if Kitchen can.
     target: str | None = None
+    # A file may hold both axes padded to a multiple of this, and only the model knows the true shape.
+    padding = 1
+    # Whether ComfyUI has a layout for it.
+    is_comfy_layout = True
+    # Whether `recode` changes how it runs.
+    recodes = False
 
     # Files
 
@@ -102,6 +111,14 @@ class Format(ABC):
     @abstractmethod
     def descriptor(self, weight: QuantizedWeight) -> dict[str, Any]:
         """`comfy_quant`, but for `full_precision_matrix_mult`."""
+
+    def bias_is_shifted(self, fields: Fields) -> bool:
+        """Whether the file's bias is made for an input that has a constant added."""
+        return False
+
+    def bias_shift(self, weight: QuantizedWeight) -> Tensor:
+        """Then what the bias needs to serve the input as it is."""
+        raise NotImplementedError
 
     def pack(self, weight: QuantizedWeight) -> dict[str, Tensor]:
         """The tensors as a file or a layer holds them."""
@@ -153,9 +170,22 @@ class Format(ABC):
         """act(x) W^T + bias, in `dtype`. This form dequantizes; a format's own calls its kernels."""
         return functional.linear(activated(x, act).to(dtype), weight.dequantize(dtype), bias)
 
-    def as_int8(self, weight: QuantizedWeight) -> QuantizedWeight | None:
-        """For a format that runs on the INT8 GEMM: the weight expanded, for one call."""
+    def int8_rotation(self, weight: QuantizedWeight) -> int | None:
+        """For a weight that is expanded for the INT8 GEMM: the group in which its input is rotated."""
         return None
+
+    def int8_product(
+        self,
+        weight: QuantizedWeight,
+        x: Int8Input,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        residual: Tensor | None = None,
+        gate: Tensor | None = None,
+        low_rank: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        """Core's function of that name, for such a weight."""
+        raise NotImplementedError
 
     def requantize(self, values: Tensor, old: QuantizedWeight, seed: int) -> QuantizedWeight | None:
         """fp32 values in just the form that `old` has, rounded stochastically. None if Kitchen cannot."""
@@ -219,6 +249,13 @@ def activated(x: Tensor, act: str | None) -> Tensor:
 
 def describe(weight: QuantizedWeight) -> str:
     return ", ".join(format_of(weight).words(weight) + ["float activations"] * weight.full_precision)
+
+
+def fitted(weight: QuantizedWeight, shape: Sequence[int]) -> QuantizedWeight:
+    """With the model's shape, if its own is that with padding."""
+    unit = format_of(weight).padding
+    is_padded = unit > 1 and weight.shape == tuple(round_up(extent, unit) for extent in shape)
+    return replace(weight, logical_shape=tuple(shape)) if is_padded else weight
 
 
 def pick_rows(weight: QuantizedWeight, rows: Tensor | slice) -> QuantizedWeight:

@@ -93,6 +93,14 @@ def noise(seed: int, rows: Tensor, columns: Tensor) -> Tensor:
     return ((words >> 16).float() + 0.5) * 2.0**-16
 
 
+def dither(values: Tensor, seed: int, first_row: int) -> Tensor | None:
+    """The noise for those rows of a matrix. None without a seed."""
+    if not seed:
+        return None
+    rows = torch.arange(first_row, first_row + len(values), device=values.device)
+    return noise(seed, rows[:, None], torch.arange(values.shape[1], device=values.device))
+
+
 def encode(values: Tensor, scale: Tensor, dither: Tensor | None) -> Tensor:
     """The codes of fp32 values, still as floats. Where a value or 1 / scale is not finite they are 0."""
     inverse = scale.reciprocal().nan_to_num(0, 0, 0)
@@ -101,13 +109,8 @@ def encode(values: Tensor, scale: Tensor, dither: Tensor | None) -> Tensor:
 
 
 def quantize_rows(codes: Tensor, scales: Tensor, values: Tensor, seed: int = 0, first_row: int = 0) -> None:
-    count, width = values.shape
-    if width == 0:
+    if values.shape[1] == 0:
         scales.fill_(SCALE_FLOOR)
         return
-    dither = None
-    if seed:
-        rows = torch.arange(first_row, first_row + count, device=values.device)
-        dither = noise(seed, rows[:, None], torch.arange(width, device=values.device))
     scales.copy_(scale_for(values.abs().amax(-1, keepdim=True)))
-    codes.copy_(encode(values, scales, dither))
+    codes.copy_(encode(values, scales, dither(values, seed, first_row)))

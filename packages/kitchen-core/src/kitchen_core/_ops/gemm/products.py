@@ -1,6 +1,7 @@
 """What the matrix products share: the checks of their operands, and their reference."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ def check_depth(name: str, argument: str, matrix: Tensor, axis: int, depth: int)
         checks.refuse(name, argument, f"of shape {tuple(matrix.shape)}", allowed)
 
 
-def check_scale(name: str, argument: str, scale: Tensor, count: int, device: torch.device) -> None:
+def check_scale(name: str, argument: str, scale: Any, count: int, device: torch.device) -> None:
     checks.tensor(name, argument, scale, FLOATS, device=device)
     if scale.numel() != count and scale.numel() != 1:
         checks.refuse(name, argument, f"of shape {tuple(scale.shape)}", f"of 1 or {count} elements")

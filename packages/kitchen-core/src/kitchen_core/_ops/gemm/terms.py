@@ -34,7 +34,7 @@ def check_output_terms(
     if residual is not None:
         check_broadcasts_to(name, "residual", residual, shape, device)
         # comfy-kitchen's functions have no residual without its scale.
-        if residual_scale is not None or name != "int8_gemm":
+        if residual_scale is not None or name not in ("int8_gemm", "packed_gemv"):
             check_broadcasts_to(name, "residual_scale", residual_scale, shape, device)
     elif residual_scale is not None:
         checks.refuse(name, "residual_scale", "given", "None when there is no residual")
@@ -59,8 +59,8 @@ def with_any_terms(
     product: Callable[..., None],
     out: Tensor,
     left: Tensor,
-    right: Tensor,
-    scales: tuple[Tensor, Tensor] | None = None,
+    right: Any,
+    scales: Any = None,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     gate: Tensor | None = None,
