@@ -14,7 +14,6 @@ import ctypes
 import json
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -55,10 +54,10 @@ def awq(layer: nn.Linear) -> Stored:
     return described({"weight": nibbles(((groups - low) / scale).round()), **halves}, format="awq_w4a16")
 
 
-def svdquant(layer: Any, rank: int = 32) -> Stored:
-    """Half of each column's range moves from the input into the weight."""
+def svdquant(layer: nn.Linear, rank: int = 32) -> Stored:
+    """Smoothed by the weight's own columns, with no activations to go by."""
     weight = layer.weight
-    smooth = (layer.largest_inputs.clamp_min(0.01) / weight.abs().amax(0)).sqrt()
+    smooth = weight.abs().amax(0).rsqrt()
     smooth = (smooth / smooth.mean()).half().float()
     u, s, v = torch.linalg.svd(weight * smooth, full_matrices=False)
     up, down = u[:, :rank] * s[:rank], v[:rank] / smooth
@@ -116,16 +115,6 @@ def photographs(*loaders: Callable[[], Any], side: int = 224) -> Tensor:
     return ((torch.from_numpy(pixels) / 255 - torch.tensor(MEAN)) / torch.tensor(STD)).permute(0, 3, 1, 2)
 
 
-def calibrate(model: nn.Module, pixels: Tensor) -> None:
-    def note(layer: nn.Module, args: tuple[Tensor]) -> None:
-        layer.largest_inputs = args[0].abs().amax((0, 1))
-
-    with ExitStack() as hooks:
-        for layer in linears(model).values():
-            hooks.enter_context(layer.register_forward_pre_hook(note))
-        model(pixel_values=pixels)
-
-
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
@@ -133,7 +122,6 @@ def main() -> None:
     parser.add_argument("--ggml", type=ctypes.CDLL, metavar="LIBRARY", help="llama.cpp's libggml-base")
     arguments = parser.parse_args()
     model = AutoModel.from_pretrained("facebook/dinov2-small").eval()
-    calibrate(model, photographs(lambda: data.stereo_motorcycle()[0]))
     pixels = photographs(data.astronaut, data.coffee, data.chelsea, data.rocket)
     expected = model(pixel_values=pixels).last_hidden_state.flatten().double()
     weights = [layer.weight for layer in linears(model).values()]

@@ -63,6 +63,9 @@ BUDGETS = {
     "half_attention/*_64": Budget(vgprs=240, lds_bytes=8192, waves_per_simd=4),
     "half_attention/*_256": Budget(vgprs=256, lds_bytes=28672, waves_per_simd=4),
     "half_attention/*_512": Budget(vgprs=256, lds_bytes=65536, waves_per_simd=4),
+    "window_attention/*_128": Budget(vgprs=224, lds_bytes=16384, waves_per_simd=4),
+    "window_attention/*_64": Budget(vgprs=248, lds_bytes=8192, waves_per_simd=4),
+    "decode/*": Budget(vgprs=144, lds_bytes=16896, waves_per_simd=6),
     # Sol-Attn.
     "sol_pool/*": Budget(vgprs=112, lds_bytes=16640, waves_per_simd=9),
     "sol_route/*": Budget(vgprs=224, lds_bytes=32768, waves_per_simd=4),

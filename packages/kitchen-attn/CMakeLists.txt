@@ -10,6 +10,7 @@ kitchen_add_wheel(kitchen_attn
   KERNELS csrc/int8/attention.hip csrc/int8/attention_survey.hip csrc/int8/attention_measure.hip
           csrc/int8/attention_pack.hip
           csrc/half/half_attention.hip csrc/half/half_pack.hip
+          csrc/window/window_attention.hip csrc/decode/decode.hip
           csrc/rope/rope.hip csrc/rope/rope_tokens.hip
           csrc/sol/sol_pool.hip csrc/sol/sol_route.hip csrc/sol/sol_tokens.hip
   HOPPER_KERNELS csrc/hopper/attention_hopper.hip)

@@ -364,7 +364,6 @@ def test_what_we_lack_stays_with_the_peer(simulated, load_node):
     x, scale, shift = randn(3, 2, 64)
     load_node()
     with reaching(simulated.machine):
-        peer.dequantize_nvfp4(*(lambda q, s: (q, SCALE, s))(*peer.quantize_nvfp4(randn(16, 64), SCALE)))
         # The kernel takes no fp32, and PyTorch is faster on a plain product.
         assert peer.fp16_linear(x.float(), scale.float()).dtype == torch.float32
         peer.fp16_linear(x, scale)

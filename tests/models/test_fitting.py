@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 import kitchen_core as ck
 import kitchen_models as km
 from kitchen_core._cli import main
+from kitchen_models._allocation import allocate
 from kitchen_models._checkpoint import fitting
 
 SHAPES = {
@@ -42,13 +43,13 @@ def test_more_room_gives_less_error_and_the_size_is_never_passed(source, tmp_pat
 def test_the_choice_is_near_the_best_of_all():
     weights = [torch.randn(shape) for shape in [(256, 256), (128, 256), (128, 256), (64, 256), (32, 256)]]
     table = {str(index): fitting.choices(weight, weight.bfloat16()) for index, weight in enumerate(weights)}
-    least = sum(min(choice.size for choice in own) for own in table.values())
+    least = sum(min(choice.cost for choice in own) for own in table.values())
     for spare in (10_000, 30_000, 50_000, 80_000):
-        chosen = fitting._within(table, spare).values()
+        chosen = allocate(table, spare).values()
         fits = (
-            all_ for all_ in itertools.product(*table.values()) if sum(c.size for c in all_) <= least + spare
+            all_ for all_ in itertools.product(*table.values()) if sum(c.cost for c in all_) <= least + spare
         )
-        assert sum(choice.size for choice in chosen) <= least + spare
+        assert sum(choice.cost for choice in chosen) <= least + spare
         assert sum(c.squared_error for c in chosen) < 1.25 * min(
             sum(c.squared_error for c in all_) for all_ in fits
         )

@@ -236,6 +236,7 @@ def test_quantize_makes_what_convert_writes(name, tmp_path):
     [
         ("w4a8", {"weight_s_rel": torch.ones(32, 5)}, r"weight_s_rel has shape \(32, 5\)"),
         ("w4a8", {"weight_s_channel": torch.ones(31)}, r"weight_s_channel has shape \(31,\)"),
+        ("w4a8", {"scale_weight": torch.ones(1)}, "scale_weight, which is no part of asym_w4a8_int8"),
         ("w3a8", {"weight_codebook": None}, "it has no weight_codebook"),
         ("w6a8", {"weight_codebook": torch.ones(64)}, "which 6 bits do not take"),
         ("w4a4", {"weight_scale": torch.full((32,), torch.nan)}, "fc.weight_scale holds a NaN"),

@@ -12,6 +12,10 @@ def attention(channels, dtype, rows, keys, **budgets):
     return Workload(label, call, list(budgets), budgets=budgets)
 
 
+def neighbourhoods():
+    ck.na3d(*(torch.randn(1, 12, 16, 16, 1, 64).bfloat16() for _ in range(3)), (11, 11, 11))
+
+
 # Each budget is the vector and the LDS instructions for each matrix one. RDNA2's dot products count as those.
 WORKLOADS = [
     attention(
@@ -34,5 +38,9 @@ WORKLOADS = [
         512, torch.bfloat16, 64, 1024,
         gfx1201=Budget(1.25, 46 / 32, waves_per_simd=4),
         gfx1100=Budget(6.1, 88 / 32, waves_per_simd=4),
+    ),
+    Workload(
+        "na3d", neighbourhoods, ("gfx1100", "gfx1201"),
+        budgets={"gfx1100": Budget(9.5, 1.26), "gfx1201": Budget(7.8, 0.74)},
     ),
 ]  # fmt: skip

@@ -52,6 +52,9 @@ class DenseWork {
     probe_ = load<u32>(key_mask_ + i64(tile) * bytes + (4 * opaque(thread_index()) & (bytes - 1)));
   }
 
+  static KITCHEN_DEVICE constexpr bool sees_any() { return true; }
+  static KITCHEN_DEVICE void hide(Fragment*, int) {}
+
   KITCHEN_DEVICE bool is_plain(int tile) const {
     if (tile < plain_tiles_) return true;
     // Not the very test of prepare(): RDNA's compiler would keep its outcome in a vector register.

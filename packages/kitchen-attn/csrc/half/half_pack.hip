@@ -1,102 +1,34 @@
-// Packs K, and V transposed, into the fragments that args.h describes.
-//
-// A thread takes 16 channels of the eight keys that make half of each row in a fragment of V.
-//
-// It also makes a NaN or an infinity reach just the queries that see its key. An infinity in K becomes a NaN,
-// since a score of -inf would pass for a mask. Where keys can be hidden, one in V moves to K as well: a mask
-// can replace a score, but no weight is small enough to hide a value.
+// Packs the keys and values of dense attention, and of attention in windows.
 //
 // Needs: f16 bf16
-#include "half/args.h"
-#include "half/numbers.h"
-#include "kitchen/mma/policy.h"
+#include "half/pack.h"
+#include "window/args.h"
 
 namespace kitchen::attention::exact {
-namespace {
-
-using RowPairs = Packed<u32, 8>;
-
-// The index, of 16, that `place` sends to `target`.
-template <class Place>
-KITCHEN_DEVICE constexpr int source_of(int target, Place place) {
-  int index = 0;
-  while (place(index) != target) ++index;
-  return index;
-}
-
-// The column that an operand holds as its element `element`.
-KITCHEN_DEVICE constexpr int column_at(int element) {
-  return source_of(element, [](int column) { return Mma::operand_half(column); });
-}
-
-// The row of a right-hand fragment that gives the sums' column `column`.
-KITCHEN_DEVICE constexpr int slot_for(int column) {
-  return source_of(column, [](int slot) { return Mma::right_row(slot); });
-}
-
-KITCHEN_DEVICE RowPairs read_row(const View& view, i64 head_start, int row, int channel,
-                                 const PackArgs& args) {
-  const u16* from = static_cast<const u16*>(view.data) + head_start + row * view.row_stride + channel;
-  Packed<Chunk, 2> chunks = {};
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    if (row < args.rows && channel + 8 * i < args.channels) chunks[i] = load<Chunk>(from + 8 * i);
-  }
-  return bit_cast<RowPairs>(chunks);
-}
-
-KITCHEN_DEVICE void store_chunk(u8* fragment, int slot, int half, const Chunk& chunk) {
-  store(fragment + (16 * half + slot) * sizeof(Chunk), chunk);
-}
-
-}  // namespace
 
 KITCHEN_KERNEL(half_pack, kPackThreads, 1, PackArgs) {
-  const i64 item = args.first_item + i64(block_x()) * kPackThreads + thread_index();
-  if (item >= args.items) return;
-  // There are fewer than 2^32 groups: each takes 4 KiB or more.
-  const int step = item & (args.steps - 1);
-  const u32 half_group = item >> lowest_bit(args.steps), half = half_group % 2, group = half_group / 2;
-  const u32 head = group / args.groups, batch = head / args.heads, own_head = head % args.heads;
-  const int first_key = group % args.groups * 16;
-  const i64 fragment = (i64(group) * args.steps + step) * kFragmentBytes;
-
-  RowPairs k[8], v[8];
-  static_for<8>([&](auto i) KITCHEN_INLINE {
-    constexpr int kLow = column_at(decltype(i)::value), kHigh = column_at(8 + decltype(i)::value);
-    const auto read = [&](const View& view) KITCHEN_INLINE {
-      const i64 start = batch * view.batch_stride + own_head * view.head_stride;
-      return read_row(view, start, first_key + (half ? kHigh : kLow), 16 * step, args);
+  pack(args, [&](u32 head, u32 group) KITCHEN_INLINE {
+    const u32 batch = head / args.heads, own_head = head % args.heads;
+    return [=, &args](const View& view, int key) KITCHEN_INLINE {
+      const int row = 16 * group + key;
+      const i64 start = batch * view.batch_stride + own_head * view.head_stride + row * view.row_stride;
+      return row < args.rows ? static_cast<const u16*>(view.data) + start : nullptr;
     };
-    k[i] = read(args.k), v[i] = read(args.v);
   });
+}
 
-  static_for<8>([&](auto i) KITCHEN_INLINE {
-    const bool moves = args.hidden_keys && !all_finite(args.v.dtype, v[i]);
-    if (moves) v[i] = {};
-    if (moves || !all_finite(args.k.dtype, k[i])) k[i][0] = kNanPair;
-    Packed<Chunk, 2> ordered;
-    static_for<8>([&](auto pair) KITCHEN_INLINE {
-      constexpr int kSource = column_at(2 * decltype(pair)::value) / 2;
-      ordered[pair / 4][pair % 4] = k[i][kSource];
-    });
-    constexpr int kLow = slot_for(column_at(decltype(i)::value)),
-                  kHigh = slot_for(column_at(8 + decltype(i)::value));
-#pragma unroll
-    for (int part = 0; part < 2; ++part) {
-      store_chunk(args.keys + fragment, half ? kHigh : kLow, part, ordered[part]);
-    }
-  });
-
-  static_for<16>([&](auto slot) KITCHEN_INLINE {
-    constexpr int kChannel = Mma::right_row(decltype(slot)::value), kByte = kChannel % 2 * 2;
-    Chunk keys;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      keys[i] = pick_bytes<kByte, kByte + 1, kByte + 4, kByte + 5>(v[2 * i][kChannel / 2],
-                                                                   v[2 * i + 1][kChannel / 2]);
-    }
-    store_chunk(args.values + fragment, slot, half, keys);
+KITCHEN_KERNEL(window_pack, kPackThreads, 1, WindowPackArgs) {
+  pack(args, [&](u32 index, u32 group) KITCHEN_INLINE {
+    const KeyTiles& tiles = args.tiles;
+    const u32 head = tiles.first_head + index, batch = head / args.heads, own_head = head % args.heads;
+    const u32 line = group / 2 / tiles.across.w;
+    const Point tile = {int(tiles.first_plane + line / tiles.across.h), int(line % tiles.across.h),
+                        int(group / 2 % tiles.across.w)};
+    const Point corner = tiles.corner_of(tile);
+    return [=, &args](const Volume& view, int key) KITCHEN_INLINE {
+      const Point at = corner + key_in_tile(group % 2 * 16 + key, args.tiles.flat);
+      return at.is_inside(args.tiles.extent) ? view.row(batch, own_head, at) : nullptr;
+    };
   });
 }
 

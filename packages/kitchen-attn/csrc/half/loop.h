@@ -14,6 +14,8 @@
 //   add_mask(scores, tile, first_row)  to the scores of 16 rows; -inf hides a key
 //   is_plain(tile)                     whether that would change none of the wave's; the same in every lane
 //   prepare(tile)                      starts any load that is_plain will need
+//   sees_any()                         whether the wave has anything to do with the tile that was prepared
+//   hide(products, first_row)          may replace products by -inf, and still call the tile plain
 #pragma once
 
 #include "half/queries.h"
@@ -79,43 +81,50 @@ class Loop {
     const Fragment zeros = make_zeros();
     for (int tile = 0; tile < count; ++tile) {
       work.prepare(tile);
-      Fragment products[kRowGroups][kKeyGroups];
+      // Left unset by a tile that is passed over, they would count as live through the whole loop.
+      Fragment products[kRowGroups][kKeyGroups] = {};
       Mma::Left left[kRowGroups];
-      for_each_fragment(k_tile, slice, [&](int step, int group, const Mma::Right& keys) KITCHEN_INLINE {
+      const bool sees_any = work.sees_any();
+      if (sees_any)
+        for_each_fragment(k_tile, slice, [&](int step, int group, const Mma::Right& keys) KITCHEN_INLINE {
 #pragma unroll
-        for (int g = 0; g < kRowGroups; ++g) {
-          if (group == 0) left[g] = q[g].operand(step);
-          if (step == 0) products[g][group] = zeros;
-          Mma::multiply<E>(products[g][group], left[g], keys);
-          needed(bit_cast<u32>(products[g][group][0]));
-        }
-      });
+          for (int g = 0; g < kRowGroups; ++g) {
+            if (group == 0) left[g] = q[g].operand(step);
+            if (step == 0) products[g][group] = zeros;
+            Mma::multiply<E>(products[g][group], left[g], keys);
+            needed(bit_cast<u32>(products[g][group][0]));
+          }
+        });
       if constexpr (kSlices > 1) offer(products[0][0]);
       carrier.deliver(kV, v_tile);
       carrier.fetch(kV, kSlots == 2 ? work.values(ahead(tile + 1)) : work.keys(ahead(tile + 1)));
       block_barrier();
 
       if constexpr (kSlices > 1) add_other_slice(products[0][0]);
-      // The first tile sets the references.
-      const bool plain = work.is_plain(tile) && tile > 0;
-      SumHalves halves[kRowGroups][kKeyGroups];
-#pragma unroll
-      for (int g = 0; g < kRowGroups; ++g) {
-        rows[g].weigh(halves[g], products[g], scale, plain,
-                      [&](auto& scores) KITCHEN_INLINE { work.add_mask(scores, tile, wave_row + 16 * g); });
-      }
-      Mma::Left weights[kRowGroups][kKeyGroups];
-#pragma unroll
-      for (int i = 0; i < kRowGroups * kKeyGroups; ++i) {
-        weights[i / kKeyGroups][i % kKeyGroups] = Mma::halves_to_left(halves[i / kKeyGroups][i % kKeyGroups]);
-      }
-      for_each_fragment(v_tile, v_slice, [&](int step, int group, const Mma::Right& values) KITCHEN_INLINE {
+      if (sees_any) {
+        // The first tile sets the references.
+        const bool plain = work.is_plain(tile) && tile > 0;
+        SumHalves halves[kRowGroups][kKeyGroups];
 #pragma unroll
         for (int g = 0; g < kRowGroups; ++g) {
-          Mma::multiply<E>(rows[g].sums[step], weights[g][group], values);
-          needed(bit_cast<u32>(rows[g].sums[step][0]));
+          work.hide(products[g], wave_row + 16 * g);
+          rows[g].weigh(halves[g], products[g], scale, plain,
+                        [&](auto& scores) KITCHEN_INLINE { work.add_mask(scores, tile, wave_row + 16 * g); });
         }
-      });
+        Mma::Left weights[kRowGroups][kKeyGroups];
+#pragma unroll
+        for (int i = 0; i < kRowGroups * kKeyGroups; ++i) {
+          weights[i / kKeyGroups][i % kKeyGroups] =
+              Mma::halves_to_left(halves[i / kKeyGroups][i % kKeyGroups]);
+        }
+        for_each_fragment(v_tile, v_slice, [&](int step, int group, const Mma::Right& values) KITCHEN_INLINE {
+#pragma unroll
+          for (int g = 0; g < kRowGroups; ++g) {
+            Mma::multiply<E>(rows[g].sums[step], weights[g][group], values);
+            needed(bit_cast<u32>(rows[g].sums[step][0]));
+          }
+        });
+      }
       carrier.deliver(kK, k_tile);
       carrier.fetch(kK, kSlots == 2 ? work.keys(ahead(tile + 2)) : work.values(ahead(tile + 1)));
       block_barrier();

@@ -99,6 +99,25 @@ inline void scan_tokens(const Queue& queue, const Problem& problem, const Worksp
     queue.launch({"sol_tokens", "sol_merge", {problem.q_heads() * args.q_blocks}, kWaveSize}, args);
 }
 
+// The exact stage on the schedule's pairs of query blocks, from `first` to `end`.
+inline void attend_pairs(const Queue& queue, const Problem& problem, const AttendArgs& args,
+                         Overrides overrides, i64 first, i64 end) {
+  if (queue.hardware().hopper && !overrides.rows)
+    return attend_on_hopper(queue, problem, args, overrides, 2 * first, 2 * end);
+  attend(queue, problem, args, kTile, overrides, 2 * first, 2 * end);
+}
+
+// The exact stage alone, on lists that the caller has made.
+inline void attend_listed(const Queue& queue, Sizes sizes, WorkspaceArgument slots, Address lists,
+                          Address counts, Address apart_sets, ViewArgument out,
+                          std::array<int, 2> overrides) {
+  const Problem problem(sizes);
+  AttendArgs args = plain_attention(problem, slots, out, {}, {}, false);
+  args.routes = {lists, counts, nullptr, apart_sets};
+  args.schedule = {u32(problem.q_heads()), u32(ceil_div(problem.q.tiles(), 2))};
+  attend_pairs(queue, problem, args, overrides, 0, problem.q_heads() * args.schedule.pairs);
+}
+
 // `lse` holds the rows' shifts on entry. `sources` are read only if there is an `order`.
 inline void attend_sparsely(const Queue& queue, Sizes sizes, WorkspaceArgument slots, Routing routing,
                             TokenPlan token_plan, Sources sources, Address order, ViewArgument gate,
@@ -145,12 +164,7 @@ inline void attend_sparsely(const Queue& queue, Sizes sizes, WorkspaceArgument s
   const u32 pairs = ceil_div(q_blocks, 2), first_long = lesser<u32>(sinks[2] / 2, pairs);
   const u32 end_long = sinks[2] < sinks[3] ? lesser<u32>(ceil_div(sinks[3], 2), pairs) : first_long;
   args.schedule = {u32(problem.q_heads()), pairs, first_long, end_long - first_long};
-  const auto attend_pairs = [&](i64 first, i64 end) {
-    if (queue.hardware().hopper && !Overrides(overrides).rows)
-      return attend_on_hopper(queue, problem, args, overrides, 2 * first, 2 * end);
-    attend(queue, problem, args, kTile, overrides, 2 * first, 2 * end);
-  };
-  if (!budget) return attend_pairs(0, problem.q_heads() * pairs);
+  if (!budget) return attend_pairs(queue, problem, args, overrides, 0, problem.q_heads() * pairs);
 
   args.extra_tiles = budget / kTile;
   args.extra = workspace.tiles_in(kExtraTiles, i64(pairs_at_once) * args.extra_tiles, problem.dim);
@@ -174,7 +188,7 @@ inline void attend_sparsely(const Queue& queue, Sizes sizes, WorkspaceArgument s
     args.first_pair = scan.first = first;
     queue.launch({"sol_tokens", problem.kernel("sol_gather_"), {count * args.extra_tiles}, kPrepareThreads},
                  scan);
-    attend_pairs(first, first + count);
+    attend_pairs(queue, problem, args, overrides, first, first + count);
   });
 }
 

@@ -10,7 +10,7 @@ from kitchen_attn import _views
 from kitchen_core._ops.attn.exact_fused import torch_has_a_kernel
 from kitchen_core._sdk import Gpu, Kernel, scratch
 
-_ELEMENTS = {torch.float16: "f16", torch.bfloat16: "bf16"}
+ELEMENTS = {torch.float16: "f16", torch.bfloat16: "bf16"}
 
 # For tests: the most blocks in a launch, or 0 to choose.
 most_blocks = 0
@@ -43,7 +43,7 @@ def _run(
     wide = _views.writable(out)
     gpu.launch(
         "attend_exactly",
-        element=_ELEMENTS[q.dtype],
+        element=ELEMENTS[q.dtype],
         q=_views.view(q, 2),
         k=_views.view(k, 2),
         v=_views.view(v, 2),
@@ -67,16 +67,16 @@ def _run(
 
 
 @cache
-def _most_keys(gpu: Gpu, dtype: torch.dtype, channels: int) -> int:
-    return gpu.launchers.exact_most_keys(gpu.plugin.index["families"][gpu.isa], _ELEMENTS[dtype], channels)
+def most_keys(gpu: Gpu, dtype: torch.dtype, channels: int) -> int:
+    return gpu.launchers.exact_most_keys(gpu.plugin.index["families"][gpu.isa], ELEMENTS[dtype], channels)
 
 
 def _declines(
     gpu: Gpu, q: Tensor, k: Tensor, _v: Tensor, _scale: float, _mask: Any, is_causal: bool, _lse: bool
 ) -> str | None:
-    if q.dtype not in _ELEMENTS:
+    if q.dtype not in ELEMENTS:
         return "the kernel takes fp16 and bf16, not fp32"
-    most = _most_keys(gpu, q.dtype, q.shape[3])
+    most = most_keys(gpu, q.dtype, q.shape[3])
     if _seen(q, k, is_causal) > most:
         return (
             f"with more than {most} keys of this width and dtype, one launch would take too long on this GPU"

@@ -77,14 +77,14 @@ def _run(
     attend(gpu, outputs[0], outputs[1] if return_lse else None, q, k, v, Options(*options), order, **variant)
 
 
-def _declines(_gpu: Gpu, q: Tensor, *_: Any) -> str | None:
+def declines(_gpu: Gpu, q: Tensor, *_: Any) -> str | None:
     channels = q.shape[3]
     return f"the head size is {channels}, above {MAX_HEAD_DIM}" if channels > MAX_HEAD_DIM else None
 
 
-def _variants(gpu: Gpu) -> list[dict[str, int]]:
+def variants(gpu: Gpu) -> list[dict[str, int]]:
     """The portable loop, where it is not the default."""
     return [{"rows": BLOCK}] if gpu.hopper else []
 
 
-KERNELS = [Kernel(op="sol_attn", family="sol_attn", run=_run, declines=_declines, variants=_variants)]
+KERNELS = [Kernel(op="sol_attn", family="sol_attn", run=_run, declines=declines, variants=variants)]

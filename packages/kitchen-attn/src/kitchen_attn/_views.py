@@ -20,6 +20,13 @@ def view(x: Tensor, row_axis: int) -> View:
     return x, strides[0], strides[row_axis], strides[3 - row_axis], DTYPE_CODES[x.dtype]
 
 
+def volume(x: Tensor) -> tuple[Any, ...]:
+    """x is (B, T, H, W, heads, D): the tensor, five strides, and its dtype."""
+    if x.stride(5) != 1 or any(n % 8 for n in (*x.stride()[:5], x.shape[5])) or x.data_ptr() % 16:
+        x = _padded_copy(x, 8)
+    return x, *x.stride()[:5], DTYPE_CODES[x.dtype]
+
+
 def _padded_copy(x: Tensor, multiple: int) -> Tensor:
     width = x.shape[-1]
     copy = (x.new_zeros if width % multiple else x.new_empty)(*x.shape[:-1], width + -width % multiple)
@@ -29,8 +36,8 @@ def _padded_copy(x: Tensor, multiple: int) -> Tensor:
 
 def writable(out: Tensor) -> Tensor:
     """`out`, or a wider tensor to copy it from afterwards."""
-    width = out.shape[3]
-    return out.new_empty(*out.shape[:3], width + -width % 8) if width % 8 else out
+    width = out.shape[-1]
+    return out.new_empty(*out.shape[:-1], width + -width % 8) if width % 8 else out
 
 
 def packed(x: Tensor) -> Tensor:

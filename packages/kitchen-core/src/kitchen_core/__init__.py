@@ -21,8 +21,20 @@ from kitchen_core._engine.selection import (
     use_backend,
 )
 from kitchen_core._machine import discovery as _discovery
-from kitchen_core._ops.attn.attention_availability import int8_attention_is_available, sol_attn_is_available
+from kitchen_core._ops.attn.attention_availability import (
+    flash_attention_decode_gqa_is_available,
+    flash_attention_decode_is_available,
+    int8_attention_is_available,
+    sol_attn_is_available,
+    vsa2_attn_is_available,
+)
 from kitchen_core._ops.attn.attention_plan import sol_attn_plan
+from kitchen_core._ops.attn.decode import (
+    flash_attention_decode,
+    flash_attention_decode_gqa,
+    flash_attention_decode_step_merge,
+    flash_attention_decode_tree_merge,
+)
 from kitchen_core._ops.attn.exact import attention
 from kitchen_core._ops.attn.int8_attention import (
     PrequantizedInt8Attention,
@@ -51,6 +63,9 @@ from kitchen_core._ops.attn.rope_api import (
 )
 from kitchen_core._ops.attn.sol_attn import sol_attn
 from kitchen_core._ops.attn.sol_chunked import sol_attn_chunked
+from kitchen_core._ops.attn.vsa2 import vsa2_attn
+from kitchen_core._ops.attn.windows import na2d, na3d, window_attention
+from kitchen_core._ops.common.memory import memmove, set_allocation_context
 from kitchen_core._ops.gemm.fp16_linear import fp16_linear
 from kitchen_core._ops.gemm.int8_linear import int8_linear, int8_linear_modulated, int8_linear_rms_modulated
 from kitchen_core._ops.gemm.low_bit_linears import (
@@ -140,6 +155,12 @@ __all__ = [
     "disable_backend",
     "enable_backend",
     "explain",
+    "flash_attention_decode",
+    "flash_attention_decode_gqa",
+    "flash_attention_decode_gqa_is_available",
+    "flash_attention_decode_is_available",
+    "flash_attention_decode_step_merge",
+    "flash_attention_decode_tree_merge",
     "fp16_conv2d",
     "fp16_conv3d",
     "fp16_linear",
@@ -158,7 +179,10 @@ __all__ = [
     "int8_linear_modulated",
     "int8_linear_rms_modulated",
     "list_backends",
+    "memmove",
     "mm_int8",
+    "na2d",
+    "na3d",
     "prepare_int4_weight_for_int8_linear",
     "prequantize_int8_attention",
     "quantize_and_rotate_rowwise",
@@ -191,6 +215,7 @@ __all__ = [
     "scaled_mm_nvfp4",
     "scaled_mm_svdquant_w4a4",
     "scaled_mm_v2",
+    "set_allocation_context",
     "set_backend_priority",
     "sol_attn",
     "sol_attn_chunked",
@@ -201,7 +226,10 @@ __all__ = [
     "swap_nibbles",
     "to_blocked",
     "use_backend",
+    "vsa2_attn",
+    "vsa2_attn_is_available",
     "w4a8_int8_linear",
+    "window_attention",
 ]
 __version__ = _discovery.VERSION
 

@@ -25,6 +25,7 @@ from kitchen_core._ops.attn.int8_attention import int8_attention_like_q
 from kitchen_core._ops.attn.key_order import BLOCK
 from kitchen_core._ops.attn.rope_tokens import Stream, rope_tokens, takes_tokens
 from kitchen_core._ops.attn.sol_attn import TOKEN_BUDGETS
+from kitchen_core._ops.attn.sol_reference import exact_shares
 from kitchen_core._ops.common import tiles
 from kitchen_core._ops.common.chunks import chunks
 from kitchen_core._ops.common.codes import SCALE_FLOOR
@@ -76,6 +77,7 @@ __all__ = [
     "checks",
     "chosen_device",
     "chunks",
+    "exact_shares",
     "expand",
     "for_launcher",
     "has_few_rows",

@@ -3,11 +3,12 @@
 from kitchen_models import _interface  # noqa: F401
 
 # isort: split
-from kitchen_models._attention import Attention
+from kitchen_models._attention_settings import Attention
 from kitchen_models._checkpoint.convert import ConvertedLayer, convert_checkpoint
 from kitchen_models._checkpoint.reader import Checkpoint
 from kitchen_models._checkpoint.writer import save_checkpoint
 from kitchen_models._diffusers import saving as _saving
+from kitchen_models._diffusers.calibration import calibrate
 from kitchen_models._diffusers.comparison import Comparison, compare
 from kitchen_models._diffusers.optimize import optimize
 from kitchen_models._diffusers.restore import restore
@@ -33,6 +34,7 @@ __all__ = [
     "QuantizedLinear",
     "QuantizedWeight",
     "Report",
+    "calibrate",
     "compare",
     "convert_checkpoint",
     "from_single_file",

@@ -1,9 +1,8 @@
 """Sends a model's calls of `scaled_dot_product_attention` to Kitchen's attention."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,58 +14,17 @@ from kitchen_core._sdk import (
     FLOATS,
     MAX_EXACT_HEAD_DIM,
     MAX_HEAD_DIM,
-    TOKEN_BUDGETS,
     ceil_div,
-    checks,
     int8_attention_like_q,
     int8_attention_pays,
     torch_private,
     torch_wins,
     worth_calling,
 )
+from kitchen_models._attention_settings import DENSE, EXACT, Attention, Choice
 
 _ATEN = torch.ops.aten.scaled_dot_product_attention
 _PYTORCHS = (torch_private.native_attention, _ATEN, _ATEN.default)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Attention:
-    """Which attention a model uses. Short calls are exact and long ones INT8, or with a `tau` sparse."""
-
-    # Sol-Attn's threshold. Larger is quicker and less exact.
-    tau: float | None = None
-    # The first steps of each generation, which lay out the picture, stay dense.
-    dense_steps: int = 0
-    # Conditioning tokens, which attend and are attended exactly: slice(512), or slice(-512, None) at the end.
-    exact_tokens: slice | None = None
-    token_aug: int = 0
-    # Calls with fewer keys stay dense.
-    sparse_from: int = 12288
-    # Dense calls with fewer keys, or all of them with None, are exact, in 16 bits.
-    # "auto" is from where INT8 is the quicker on the GPU at hand.
-    int8_from: int | Literal["auto"] | None = "auto"
-
-    def __post_init__(self) -> None:
-        if self.tau is not None:
-            checks.finite("Attention", "tau", self.tau)
-        if self.int8_from not in (None, "auto") and (type(self.int8_from) is not int or self.int8_from < 0):
-            checks.refuse(
-                "Attention", "int8_from", repr(self.int8_from), "an integer of at least 0, 'auto' or None"
-            )
-        for name in ("dense_steps", "sparse_from"):
-            if type(value := getattr(self, name)) is not int or value < 0:
-                checks.refuse("Attention", name, repr(value), "an integer of at least 0")
-        checks.one_of("Attention", "token_aug", self.token_aug, TOKEN_BUDGETS)
-        tokens = self.exact_tokens
-        if tokens is not None and not (
-            isinstance(tokens, slice)
-            and tokens.step in (None, 1)
-            and all(end is None or type(end) is int for end in (tokens.start, tokens.stop))
-        ):
-            checks.refuse("Attention", "exact_tokens", repr(tokens), "a slice of integers, with no step")
-        for name in ("dense_steps", "exact_tokens", "token_aug") if self.tau is None else ():
-            if value := getattr(self, name):
-                checks.refuse("Attention", name, repr(value), "left out unless there is a tau")
 
 
 class Router:
@@ -74,12 +32,14 @@ class Router:
 
     def __init__(self, settings: Attention) -> None:
         self.settings = settings
+        # The settings' `layers`, by module.
+        self.schedule: dict[Hashable, Sequence[Choice]] = {}
         self.restart()
 
     def restart(self) -> None:
         """The next timestep is the first of a generation."""
         self.early = self.settings.dense_steps > 0
-        self._step, self._time, self._direction = 0, math.nan, 0.0
+        self.phase, self._step, self._time, self._direction = 0, 0, math.nan, 0.0
 
     def note_timestep(self, time: float) -> None:
         """A repeat is the same step, as in guidance. Time runs one way, so a turn starts a new generation."""
@@ -88,7 +48,7 @@ class Router:
             self._step, self._direction = 0, 0.0
         elif change:
             self._step, self._direction = self._step + 1, change
-        self._time = time
+        self._time, self.phase = time, self.settings.phase_at(time)
         self.early = self._step < self.settings.dense_steps
 
     def attend(
@@ -101,9 +61,11 @@ class Router:
         is_causal: bool = False,
         scale: float | None = None,
         enable_gqa: bool = False,
+        *,
+        layer: Hashable = None,
     ) -> Tensor | None:
-        """PyTorch's signature. None leaves the call to PyTorch."""
-        if dropout_p or not _is_plain(query, key, value, enable_gqa):
+        """PyTorch's signature, and the module that calls. None leaves the call to PyTorch."""
+        if dropout_p or not is_plain(query, key, value, enable_gqa):
             return None
         place, dtype, q, k, v = query.device, query.dtype, query, key, value
         if torch.is_autocast_enabled(place.type):
@@ -111,19 +73,25 @@ class Router:
             q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
         elif not dtype == key.dtype == value.dtype:
             return None
-        settings, keys = self.settings, key.shape[2]
+        settings = self.settings
         quantizable = not is_causal and query.shape[3] <= MAX_HEAD_DIM
+        choice: Choice = DENSE
+        if (settings.tau is not None or self.schedule) and may_be_sparse(
+            settings, q, k, attn_mask, is_causal
+        ):
+            choice = (
+                self.schedule.get(layer, [DENSE] * settings.phases)[self.phase]
+                if settings.tau is None
+                else settings.tau
+            )
+        if not isinstance(choice, str) and not self.early and worth_calling("sol_attn", place):
+            return sparse(settings, choice, q, k, v, attn_mask, scale)
         if (
             quantizable
-            and settings.tau is not None
-            and not self.early
-            and keys >= settings.sparse_from
-            and keys == query.shape[2]
-            and (attn_mask is None or _masks_keys_only(attn_mask, keys))
-            and worth_calling("sol_attn", place)
+            and choice != EXACT
+            and self._is_for_int8(q, k, v)
+            and worth_calling("int8_attention", place)
         ):
-            return self._sparse(q, k, v, attn_mask, scale)
-        if quantizable and self._is_for_int8(q, k, v) and worth_calling("int8_attention", place):
             return int8_attention_like_q(q, k, v, scale, attn_mask)
         # On NVIDIA GPUs PyTorch's fused attention takes a mask faster than ours.
         is_slower = attn_mask is not None and query.is_cuda and not torch.version.hip
@@ -141,24 +109,34 @@ class Router:
             else least is not None and k.shape[2] >= least
         )
 
-    def _sparse(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-        settings, tokens = self.settings, q.shape[2]
-        assert settings.tau is not None
-        if (repeats := q.shape[1] // k.shape[1]) > 1:
-            k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
-        sinks = _blocks(settings.exact_tokens, tokens)
-        bias = None if mask is None else mask.reshape(-1, tokens)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        out = ck.sol_attn(q, k, v, settings.tau, scale, sinks, sinks, bias, token_aug=settings.token_aug)
-        return out.transpose(1, 2)
+
+def may_be_sparse(settings: Attention, q: Tensor, k: Tensor, mask: Tensor | None, is_causal: bool) -> bool:
+    keys = k.shape[2]
+    return (
+        not is_causal
+        and q.shape[3] <= MAX_HEAD_DIM
+        and settings.sparse_from <= keys == q.shape[2]
+        and (mask is None or _masks_keys_only(mask, keys))
+    )
+
+
+def sparse(
+    settings: Attention, tau: float, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float | None
+) -> Tensor:
+    if (repeats := q.shape[1] // k.shape[1]) > 1:
+        k, v = k.repeat_interleave(repeats, 1), v.repeat_interleave(repeats, 1)
+    sinks = sink_blocks(settings.exact_tokens, q.shape[2])
+    bias = None if mask is None else mask.reshape(-1, q.shape[2])
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    return ck.sol_attn(q, k, v, tau, scale, sinks, sinks, bias, token_aug=settings.token_aug).transpose(1, 2)
 
 
 class Routing(TorchFunctionMode):
     """Within it, this thread's attention goes through the router."""
 
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router, layer: Hashable = None) -> None:
         super().__init__()
-        self.router = router
+        self.router, self.layer = router, layer
         self.reached = False
 
     def __torch_function__(
@@ -167,14 +145,14 @@ class Routing(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _PYTORCHS:
             self.reached = True
-            out = self.router.attend(*args, **kwargs)
+            out = self.router.attend(*args, **kwargs, layer=self.layer)
             if out is not None:
                 return out
         # The compiler cannot trace this one method from inside a mode.
         return (torch.unflatten if func is Tensor.unflatten else func)(*args, **kwargs)
 
 
-def _is_plain(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
+def is_plain(q: Tensor, k: Tensor, v: Tensor, grouped: bool) -> bool:
     return (
         q.ndim == k.ndim == 4
         and k.shape == v.shape
@@ -192,7 +170,7 @@ def _masks_keys_only(mask: Tensor, keys: int) -> bool:
     return mask.shape[-1:] == (keys,) and all(extent == 1 for extent in mask.shape[-3:-1])
 
 
-def _blocks(tokens: slice | None, length: int) -> tuple[int, int] | None:
+def sink_blocks(tokens: slice | None, length: int) -> tuple[int, int] | None:
     """The blocks that hold any of the tokens."""
     if tokens is None:
         return None

@@ -16,6 +16,8 @@ class PublicFunction(NamedTuple):
     aliases: Mapping[str, Mapping[str, Any]]
     # comfy-kitchen tells the compiler that each result is laid out like its input, and the compiler checks.
     peer_keeps_layout: bool
+    # Takes the arguments as comfy-kitchen's registry passes them, which is mostly as `call` does.
+    for_peer: Callable[..., Any]
 
 
 public_functions: dict[str, PublicFunction] = {}
@@ -26,11 +28,14 @@ def public(
     *,
     aliases: Mapping[str, Mapping[str, Any]] | None = None,
     peer_keeps_layout: bool = False,
+    for_peer: Callable[..., Any] | None = None,
 ) -> Callable[[_Function], _Function]:
     """Lists a function, and leaves it as it is."""
 
     def enter(function: _Function) -> _Function:
-        public_functions[function.__name__] = PublicFunction(function, op, aliases or {}, peer_keeps_layout)
+        public_functions[function.__name__] = PublicFunction(
+            function, op, aliases or {}, peer_keeps_layout, for_peer or function
+        )
         return function
 
     return enter

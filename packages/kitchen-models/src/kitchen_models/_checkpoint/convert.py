@@ -12,6 +12,7 @@ from torch import Tensor
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from kitchen_core._sdk import FLOATS, checks
+from kitchen_models._allocation import Option
 from kitchen_models._checkpoint import companions, fitting, policy, writer
 from kitchen_models._checkpoint.descriptors import Layer, split_key, survey
 from kitchen_models._checkpoint.destination import Destination
@@ -144,7 +145,7 @@ def _fitted(
         after = _outlines(before, widened | changed)
         return writer.size_of(_layout(after), _still_true(contents.container.metadata, after))
 
-    def choices(key: str) -> list[fitting.Choice]:
+    def choices(key: str) -> list[Option]:
         old = contents.read(key)
         _check(key, fault(old, QUANTIZABLE))
         kept = _outline(old, None) if key in widened else old

@@ -152,7 +152,9 @@ class _Surveyor:
         if format:
             if weight is None:
                 raise RefusedError("it has a descriptor and no weight")
-            if stranger := self.companions.of_described(parts, (*_ALWAYS_UNDERSTOOD, *_spellings(format))):
+            own = (*_ALWAYS_UNDERSTOOD, *_spellings(format))
+            second_scale = next((part for part in WEIGHT_SCALES if part in parts and part not in own), None)
+            if stranger := second_scale or self.companions.of_described(parts, own):
                 raise RefusedError(f"it has a {stranger}, which is no part of {label}")
             return format
         if weight is None:

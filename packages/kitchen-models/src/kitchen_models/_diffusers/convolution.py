@@ -15,24 +15,20 @@ from torch.overrides import TorchFunctionMode
 import kitchen_core as ck
 from kitchen_core._sdk import worth_calling
 from kitchen_models._diffusers.override import Change, runs, stock_forward
+from kitchen_models._steps.convolve import (
+    in_steps,
+    is_usual_3x3,
+    kernel_dtype,
+    obstacle,
+    padding_of,
+    per_axis,
+    run,
+)
 
 NOTE, INT8_NOTE = "convolution", "INT8 convolution"
 KINDS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_HALVES = (torch.float16, torch.bfloat16)
-# The kernels' limits.
-_MOST_PADDED_TAPS = 10
+# The INT8 kernel's limits.
 _INT8_GROUP, _MOST_INT8_CHANNELS = 64, 4096
-
-
-def obstacle(conv: Any) -> str | None:
-    """Why no kernel can take a convolution, which is one of KINDS."""
-    if not isinstance(conv, (nn.Conv2d, nn.Conv3d)):
-        return f"no kernel for a {type(conv).__name__}"
-    if conv.groups != 1 or set(conv.dilation) != {1}:
-        return "no kernel for groups or dilation"
-    if any(conv._reversed_padding_repeated_twice) and max(conv.kernel_size) > _MOST_PADDED_TAPS:
-        return f"no kernel for padding with more than {_MOST_PADDED_TAPS} taps"
-    return None
 
 
 def delay(conv: Any, change: Change | None) -> str | None:
@@ -74,8 +70,8 @@ def takes_int8(conv: Any, x: Tensor) -> bool:
 
 
 def convolve(conv: nn.Module, x: Any, **terms: Any) -> Tensor:
-    """`conv(x)` with the terms of `_in_steps`. They join its kernel unless an adapter or a hook is on it."""
-    return conv(x, **terms) if takes_terms(conv) else _in_steps(conv, x, **terms)
+    """`conv(x)` with the terms of `in_steps`. They join its kernel unless an adapter or a hook is on it."""
+    return conv(x, **terms) if takes_terms(conv) else in_steps(conv, x, **terms)
 
 
 def convolve_doubled(conv: nn.Module, x: Tensor, int8: bool = False) -> Tensor:
@@ -85,67 +81,9 @@ def convolve_doubled(conv: nn.Module, x: Tensor, int8: bool = False) -> Tensor:
     return convolve(conv, x, upsample=True)
 
 
-def run(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Any,
-    padding: tuple[tuple[int, int], ...],
-    residual: Tensor | None = None,
-    **terms: Any,
-) -> Tensor:
-    """With zeros (before, after) on each axis. fp32 outside autocast stays PyTorch's."""
-    dtype = _kernel_dtype(x, weight)
-    if dtype is None:
-        uneven = [n - min(pair) for pair in padding[::-1] for n in pair]
-        x = functional.pad(x, uneven) if any(uneven) else x
-        pytorchs: Any = functional.conv2d if weight.ndim == 4 else functional.conv3d
-        out = pytorchs(x, weight, bias, stride, [min(pair) for pair in padding])
-        return out if residual is None else out + residual
-    kernel: Any = ck.fp16_conv2d if weight.ndim == 4 else ck.fp16_conv3d
-    residual = None if residual is None else residual.to(dtype)
-    return kernel(x.to(dtype), weight.to(dtype), bias, residual, stride, padding=padding, **terms)
-
-
-def _kernel_dtype(x: Tensor, weight: Tensor) -> torch.dtype | None:
-    """None if the call is PyTorch's."""
-    if x.is_meta or x.ndim != weight.ndim:
-        return None
-    if torch.is_autocast_enabled(x.device.type):
-        dtype = torch.get_autocast_dtype(x.device.type)
-    else:
-        dtype = x.dtype if x.dtype == weight.dtype else torch.float32
-    return dtype if dtype in _HALVES and worth_calling("fp16_conv3d", x.device) else None
-
-
-def _is_usual_3x3(conv: Any) -> bool:
-    shape = (conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.padding_mode)
-    return shape == ((3, 3), (1, 1), (1, 1), (1, 1), "zeros")
-
-
 def _fits_int8(conv: Any) -> bool:
     channels = conv.in_channels
-    return _is_usual_3x3(conv) and channels % _INT8_GROUP == 0 and channels <= _MOST_INT8_CHANNELS
-
-
-def _in_steps(
-    conv: Callable[[Tensor], Tensor],
-    x: Tensor,
-    *,
-    upsample: bool = False,
-    pad_after: bool = False,
-    item_bias: Tensor | None = None,
-    residual: Tensor | None = None,
-) -> Tensor:
-    """What each term means."""
-    if upsample:
-        x = functional.interpolate(x, scale_factor=2.0)
-    if pad_after:
-        x = functional.pad(x, (0, 1, 0, 1))
-    out = conv(x)
-    if item_bias is not None:
-        out = out + item_bias[:, :, None, None]
-    return out if residual is None else out + residual
+    return is_usual_3x3(conv) and channels % _INT8_GROUP == 0 and channels <= _MOST_INT8_CHANNELS
 
 
 def _plain(
@@ -159,31 +97,20 @@ def _plain(
     elif padded:
         out = run(input, weight, bias, conv.stride, ((0, 0),) * len(conv.stride), **terms)
     elif (
-        _kernel_dtype(input, weight) is None
+        kernel_dtype(input, weight) is None
         # Seamless tiling and upscaling tricks set these three, at any time.
         or max(conv.dilation) != 1
         or conv.padding_mode != "zeros"
         or "_conv_forward" in vars(conv)
-        or (terms.get("upsample") and not _is_usual_3x3(conv))
+        or (terms.get("upsample") and not is_usual_3x3(conv))
     ):
-        out = _in_steps(lambda x: _unusual(conv, False, x), input, **terms)
+        out = in_steps(lambda x: _unusual(conv, False, x), input, **terms)
     else:
-        padding = _padding(conv.padding, weight)
+        padding = padding_of(conv.padding, weight)
         if terms.pop("pad_after", False):
             padding = tuple((before, after + 1) for before, after in padding)
         out = run(input, weight, bias, conv.stride, padding, **terms)
     return out.contiguous() if contiguous else out
-
-
-def _per_axis(value: Any, weight: Tensor) -> tuple[int, ...]:
-    values = (value,) if isinstance(value, int) else tuple(value)
-    return values * ((weight.ndim - 2) // len(values))
-
-
-def _padding(padding: Any, weight: Tensor) -> tuple[tuple[int, int], ...]:
-    if padding == "same":
-        return tuple(((taps - 1) // 2, taps // 2) for taps in weight.shape[2:])
-    return tuple((n, n) for n in _per_axis(0 if padding == "valid" else padding, weight))
 
 
 def _unusual(conv: nn.Module, contiguous: bool, /, *args: Any, **kwargs: Any) -> Any:
@@ -217,6 +144,6 @@ def _taken(
     groups: int = 1,
 ) -> Tensor | None:
     """PyTorch's signature. None leaves the call to PyTorch."""
-    if groups != 1 or max(_per_axis(dilation, weight)) != 1 or _kernel_dtype(input, weight) is None:
+    if groups != 1 or max(per_axis(dilation, weight)) != 1 or kernel_dtype(input, weight) is None:
         return None
-    return run(input, weight, bias, _per_axis(stride, weight), _padding(padding, weight))
+    return run(input, weight, bias, per_axis(stride, weight), padding_of(padding, weight))

@@ -1,12 +1,14 @@
 """The one call that speeds up a diffusers pipeline or model. It plans every change before it makes any."""
 
+import os
 from typing import Any
 
 import torch
 from torch import nn
 
 from kitchen_core._sdk import checks
-from kitchen_models._attention import Attention, Router
+from kitchen_models._attention import Router
+from kitchen_models._attention_settings import Attention
 from kitchen_models._diffusers import packed_layers, planning, routing
 from kitchen_models._diffusers.components import components_of
 from kitchen_models._diffusers.override import Change, Options
@@ -23,7 +25,7 @@ def optimize(
     target: Any,
     *,
     linears: str | None = "int8-convrot",
-    attention: Attention | None = _DENSE,
+    attention: Attention | str | os.PathLike[str] | None = _DENSE,
     vae: bool | str = True,
     include: Patterns = (),
     exclude: Patterns = (),
@@ -44,8 +46,12 @@ def optimize(
     checks.one_of(_OP, "unet", unet, _SWITCH)
     if not linears and (include or exclude):
         checks.refuse(_OP, "include or exclude", "given", "left out when linears is None")
+    if isinstance(attention, os.PathLike) or (isinstance(attention, str) and attention.endswith(".json")):
+        attention = Attention.load(attention)
     if attention is not None and not isinstance(attention, Attention):
-        checks.refuse(_OP, "attention", repr(attention), "a kitchen_models.Attention, or None")
+        checks.refuse(
+            _OP, "attention", repr(attention), "a kitchen_models.Attention, its .json file, or None"
+        )
     checks.one_of(_OP, "text_encoders", text_encoders, (False, True) if linears else (False,))
     checks.one_of(_OP, "recode", recode, (False, True) if linears else (False,))
     parts = components_of(_OP, target)
@@ -58,11 +64,12 @@ def optimize(
     models = denoisers | vaes | encoders
     for prefix, model in models.items():
         _check_untouched(prefix, model)
-    if attention and attention.dense_steps:
+    if attention and (attention.dense_steps or attention.phases > 1):
         for prefix, model in parts.denoisers.items():
             if routing.timestep_position(model) is None:
-                allowed = f"0, since {prefix or type(model).__name__} takes no `timestep` to count"
-                checks.refuse(_OP, "attention.dense_steps", attention.dense_steps, allowed)
+                allowed = f"left out, since {prefix or type(model).__name__} takes no `timestep` to count"
+                name = "dense_steps" if attention.dense_steps else "times"
+                checks.refuse(_OP, f"attention.{name}", getattr(attention, name), allowed)
 
     layers: dict[str, nn.Linear] = {}
     quantizing = (
@@ -73,6 +80,8 @@ def optimize(
         kept |= quantizing.kept
     fusions = planning.fusions_for((denoisers | vaes).values(), kept)
     router = Router(attention) if attention else None
+    if router:
+        router.schedule = routing.schedule_for(_OP, router.settings, parts.denoisers)
     plan: dict[str, Change] = {}
     for prefix, model in denoisers.items():
         options = Options(set(layers.values()), convolutions=bool(unet), int8=unet == "int8", router=router)

@@ -1,7 +1,8 @@
 """Gives one module another `forward`. Its class stays, since diffusers finds blocks by their class."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -21,6 +22,10 @@ class Change(NamedTuple):
     note: str | None = None
     # Why it was left as it is.
     reason: str | None = None
+    # Further methods that it replaces, by name.
+    methods: Mapping[str, Callable[..., Any]] = MappingProxyType({})
+    # It never calls PyTorch's attention, so there is nothing to route.
+    has_own_attention: bool = False
 
     def make(self) -> None:
         """A partial, unlike a closure, follows the module through `deepcopy` and pickle."""
@@ -28,6 +33,9 @@ class Change(NamedTuple):
             vars(self.module).pop("forward", None)
         else:
             vars(self.module)["forward"] = partial(self.function, self.module, *self.settings)
+        vars(self.module).update(
+            {name: partial(method, self.module) for name, method in self.methods.items()}
+        )
 
 
 class Options(NamedTuple):

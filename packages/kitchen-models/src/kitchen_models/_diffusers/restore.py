@@ -34,7 +34,11 @@ def restore(target: Any, *, linears: bool = True) -> Report:
     routing.count_steps(target, parts.denoisers.values(), None)
     for name, module in modules.items():
         if isinstance(vars(module).get("forward"), partial) and not has_foreign_forward(module):
-            del vars(module)["forward"]
+            for method, value in list(vars(module).items()):
+                if isinstance(value, partial) and getattr(value.func, "__module__", "").startswith(
+                    __package__
+                ):
+                    del vars(module)[method]
             changed[name] = "its own forward"
         if linears:
             forget_fusing(module)

@@ -1,18 +1,19 @@
 """Finds a model's attention modules and sends their calls to a router, which it tells of each step."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kitchen_core._sdk import torch_private, warn_once
+from kitchen_core._sdk import checks, torch_private, warn_once
 from kitchen_models._attention import Router, Routing
+from kitchen_models._attention_settings import Attention, Choice
 from kitchen_models._diffusers.override import Change
 
-_CALLS = {"scaled_dot_product_attention", "dispatch_attention_fn"}
+_CALLS = {"scaled_dot_product_attention", "dispatch_attention_fn", "ALL_ATTENTION_FUNCTIONS"}
 # diffusers calls this on each model of a pipeline when a generation ends.
 _AT_END = "_reset_stateful_cache"
 # And this on the pipeline before the first step, which also covers a generation that was interrupted.
@@ -26,7 +27,7 @@ def attends(module: nn.Module) -> bool:
 
 def routed(module: nn.Module, fused: Change | None, router: Router | None) -> Change:
     """The module's forward, fused or not, with its attention given to the router if there is one."""
-    if router is None:
+    if router is None or (fused and fused.has_own_attention):
         return fused or Change(module, None)
     # Looked up now: diffusers hides its Attention class from the compiler, which then cannot find the method.
     inner = fused or Change(module, type(module).forward)
@@ -36,7 +37,7 @@ def routed(module: nn.Module, fused: Change | None, router: Router | None) -> Ch
         note = "attention in INT8 where that is quicker"
     elif settings.int8_from is not None:
         note = f"attention in INT8 from {settings.int8_from} keys"
-    if settings.tau is not None:
+    if settings.tau is not None or module in router.schedule:
         note += f", sparse from {settings.sparse_from}"
     return Change(module, _attend, (router, inner.function, inner.settings), note)
 
@@ -50,7 +51,7 @@ def _attend(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    mode = Routing(router)
+    mode = Routing(router, module)
     if torch_private.under_function_mode():
         # Perturbed-attention guidance is a mode that answers for the attention, so it must be asked first.
         return torch_private.call_beneath_modes(mode, lambda: forward(module, *settings, *args, **kwargs))
@@ -72,7 +73,7 @@ def timestep_position(model: nn.Module) -> int | None:
 
 def count_steps(target: Any, denoisers: Iterable[nn.Module], router: Router | None) -> None:
     """In place of any count that an earlier call set up."""
-    counts = router is not None and router.settings.dense_steps > 0
+    counts = router is not None and (router.settings.dense_steps > 0 or router.settings.phases > 1)
     for owner, method in _boundaries(target, denoisers):
         if getattr(vars(owner).get(method), "func", None) is _restart:
             del vars(owner)[method]
@@ -106,6 +107,30 @@ class _StepCounter:
 
     @torch_private.never_compiled
     def __call__(self, _model: nn.Module, args: Any, kwargs: Any) -> None:
-        time = kwargs["timestep"] if "timestep" in kwargs else args[self.position]
-        # Conditioning tokens may have a fixed time of their own, at either end of the range.
-        self.router.note_timestep(float(sum(time.float().aminmax()) if isinstance(time, Tensor) else time))
+        self.router.note_timestep(timestep_of(self.position, args, kwargs))
+
+
+def timestep_of(position: int | None, args: Any, kwargs: Any) -> float:
+    time = kwargs["timestep"] if "timestep" in kwargs else args[position]
+    # Conditioning tokens may have a fixed time of their own, at either end of the range.
+    return float(sum(time.float().aminmax()) / 2 if isinstance(time, Tensor) else time)
+
+
+def schedule_for(
+    op: str, settings: Attention, denoisers: Mapping[str, nn.Module]
+) -> dict[Hashable, Sequence[Choice]]:
+    """A calibration of a pipeline serves its one denoiser alone, and the other way round."""
+    schedule: dict[Hashable, Sequence[Choice]] = {}
+    modules = {
+        name: m for prefix, model in denoisers.items() for name, m in model.named_modules(prefix=prefix)
+    }
+    own = dict(next(iter(denoisers.values())).named_modules()) if len(denoisers) == 1 else {}
+    for name, choices in settings.layers.items():
+        found = (modules.get(name), own.get(name), own.get(name.partition(".")[2]))
+        module = next((module for module in found if module is not None and attends(module)), None)
+        if module is None or module in schedule:
+            checks.refuse(
+                op, "attention", f"calibrated for a layer {name!r:.200}", "calibrated for this model"
+            )
+        schedule[module] = choices
+    return schedule

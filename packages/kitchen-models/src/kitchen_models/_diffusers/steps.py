@@ -132,7 +132,7 @@ def attend(
 ) -> Tensor:
     head_dim = attn.inner_dim // attn.heads
     q, k, v = (x.view(*x.shape[:2], -1, head_dim).transpose(1, 2) for x in (q, k, v))
-    out = router.attend(q, k, v, mask) if router else None
+    out = router.attend(q, k, v, mask, layer=attn) if router else None
     if out is None:
         out = functional.scaled_dot_product_attention(q, k, v, mask)
     return out.transpose(1, 2).flatten(2)

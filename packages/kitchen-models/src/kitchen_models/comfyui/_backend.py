@@ -46,7 +46,7 @@ def register(undo: ExitStack, peer: Any, served: Collection[str]) -> None:
     functions: dict[str, Callable[..., Any]] = {}
     for name in served:
         listed = public_functions[name]
-        functions[name] = listed.call
+        functions[name] = listed.for_peer
         functions |= {
             alias: functools.partial(listed.call, **given) for alias, given in listed.aliases.items()
         }

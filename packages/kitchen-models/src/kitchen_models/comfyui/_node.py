@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from kitchen_core._sdk import checks
-from kitchen_models._attention import Attention, Router
+from kitchen_models._attention import Router
+from kitchen_models._attention_settings import Attention
 from kitchen_models.comfyui._install import is_turned_off
 
 _KINDS = ("int8", "sol")

@@ -7,6 +7,7 @@ from kitchen_core._base import checks
 from kitchen_core._base.dtypes import FLOATS
 from kitchen_core._base.rounding import ceil_div
 from kitchen_core._engine.functions import public
+from kitchen_core._ops.common import forms
 from kitchen_core._ops.common.chunks import chunks
 
 BLOCK = 64
@@ -33,7 +34,7 @@ def sol_key_order(q: Tensor, k: Tensor, start: int = 0) -> Tensor:
     order = torch.arange(rows, dtype=torch.int32, device=q.device).repeat(batch, heads, 1)
     if rows - start <= BLOCK:
         return order
-    with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+    with torch.no_grad(), forms.no_autocast(q.device):
         for item in range(batch):
             for some in chunks(heads, (rows - start) * channels // 8):
                 movable = (x[item, start:, some].transpose(0, 1) for x in (q, k))

@@ -4,6 +4,7 @@ It works on a few heads and a few query blocks at a time. Scores and weights are
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -196,3 +197,20 @@ def attend(
                 result[head, source[:, span]] = values.to(out.dtype)
                 if lse is not None:
                     lse[item, some][head, source[:, span]] = weight
+
+
+def exact_shares(
+    q: Tensor,
+    k: Tensor,
+    scale: float,
+    taus: Sequence[float],
+    sinks: tuple[int, int] | None,
+    bias: Tensor | None,
+) -> Tensor:
+    """Of (heads, T, D): the share of block pairs that is exact at each tau. Both sides have these sinks."""
+    options = Options(0.0, scale, [*(sinks or (0, 0))] * 2, None, 0.0, True, None, None, 0, 0)
+    group, shares = _Heads(q, k, k, bias, options, False), []
+    for tau in taus:
+        group.options = options._replace(tau=tau)
+        shares.append(group.route(slice(0, group.q.shape[1]))[1].float().mean())
+    return torch.stack(shares)

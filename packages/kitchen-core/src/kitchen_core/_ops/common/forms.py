@@ -50,6 +50,11 @@ def within_rank(operand: Any, rank: int) -> Any:
     return operand
 
 
+def no_autocast(device: torch.device) -> torch.autocast:
+    """For an op's own steps in PyTorch. torch refuses to name the meta device."""
+    return torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False)
+
+
 def autocast(*operands: Any) -> tuple[Any, ...]:
     """Cast as `torch.autocast` casts the operands of a linear or a convolution."""
     kind = operands[0].device.type if isinstance(operands[0], Tensor) else "meta"

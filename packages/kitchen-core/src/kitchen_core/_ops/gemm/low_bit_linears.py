@@ -228,7 +228,7 @@ def quantize_svdquant_w4a4(
     if source.dtype == lora_down.dtype != torch.float32:
         hidden = SCALED_HALVES(source, lora_down.T, x.new_ones((), dtype=torch.float32), None, torch.float32)
     else:
-        with torch.autocast(x.device.type, enabled=False):
+        with forms.no_autocast(x.device):
             hidden = source.float() @ lora_down.float()
     data, scales = QUANTIZE_SMOOTHED.prechecked(*arguments)
     return data, scales, functional.pad(hidden, (0, 0, 0, arguments[2] - x.shape[0]))

@@ -19,6 +19,7 @@ FAMILIES = {
         "_kl_hunyuanimage_refiner",
     ),
     "ltx": (".transformer_ltx",),
+    "ltx_decoder": (".ltx2_diffusion_decoder",),
     "ltx_vae": ("_kl_ltx", "_kl_ltx2"),
     "qwen_image": (".transformer_qwenimage",),
     "unet_2d": (".resnet", ".upsampling", ".downsampling"),
