@@ -28,6 +28,8 @@ SIMULATED = ["gfx1030", "gfx1100", "gfx1201"]
 UNDER_WINE = ["gfx1100", "gfx1201"]
 # Those of ComfyUI's portable build for AMD, and of its instructions for the newest ROCm.
 WINE_PYTHONS = ("3.12", "3.13")
+# The test group has the newest.
+PINNED_PEERS = ("0.2.30", "0.2.41")
 DIST = ROOT / "dist"
 
 
@@ -193,6 +195,19 @@ def oldest(session: nox.Session) -> None:
         f"--override-ini=pythonpath=tests {folder}",
         "tests/models/test_releases.py",
     )
+
+
+@nox.session
+def peers(session: nox.Session) -> None:
+    """Run the ComfyUI node's tests on older releases of comfy-kitchen that ComfyUI pins."""
+    _install_for_tests(_test_targets(*SIMULATED))
+    for pinned in PINNED_PEERS:
+        folder = ROOT / ".nox" / f"comfy-kitchen-{pinned}"
+        # Its wheel without kernels, which could not run here anyway.
+        pure = ("--no-deps", "--upgrade", "--platform=any", "--only-binary=:all:", "--target", folder)
+        environment.shared().pip_install(*pure, f"comfy-kitchen=={pinned}")
+        path = f"--override-ini=pythonpath=tests {folder}"
+        _run(session, "-m", "pytest", "-q", "--backends=gfx1201", path, "tests/models/test_comfyui.py")
 
 
 @nox.session

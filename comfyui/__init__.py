@@ -15,9 +15,13 @@ if importlib.util.find_spec("kitchen_models") is None:
         "Unpack the release's kitchen-comfyui.zip into that folder"
     )
 
-from kitchen_models.comfyui import KitchenAttention, install  # noqa: E402
+import kitchen_models.comfyui as node  # noqa: E402
 
-NODE_CLASS_MAPPINGS = {"KitchenAttention": KitchenAttention}
-NODE_DISPLAY_NAME_MAPPINGS = {"KitchenAttention": "Kitchen Attention"}
+NODE_DISPLAY_NAME_MAPPINGS = {
+    "KitchenAttention": "Kitchen Attention",
+    "KitchenCheckpointLoader": "Kitchen Load Checkpoint (INT8)",
+    "KitchenDiffusionModelLoader": "Kitchen Load Diffusion Model (INT8)",
+}
+NODE_CLASS_MAPPINGS = {name: getattr(node, name) for name in NODE_DISPLAY_NAME_MAPPINGS}
 
-install()
+node.install()

@@ -30,6 +30,7 @@ def pytest_addoption(parser):
         default=default,
         help=f"comma-separated: eager, gpu, or RDNA targets to simulate (default: {default})",
     )
+    parser.addoption("--comfyui", metavar="PATH", help="a ComfyUI, for tests/in_comfyui")
     parser.addoption("--package", help="only tests/PACKAGE/ and its cases in the table: core, attn...")
 
 

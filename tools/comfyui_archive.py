@@ -16,7 +16,9 @@ _LEFT_OUT = (".dist-info/RECORD", ".dist-info/WHEEL")
 
 
 def pack(dist: Path) -> Path:
-    files = {path.name: path.read_bytes() for path in (ROOT / "comfyui").iterdir() if path.is_file()}
+    node = ROOT / "comfyui"
+    own = [path for path in (*node.iterdir(), *node.glob("example_workflows/*")) if path.is_file()]
+    files = {path.relative_to(node).as_posix(): path.read_bytes() for path in own}
     files |= {name: (ROOT / name).read_bytes() for name in ("LICENSE", "VERSION")}
     for wheel in sorted(dist.glob("*.whl")):
         with zipfile.ZipFile(wheel) as archive:

@@ -1,5 +1,6 @@
 """Each call that ComfyUI makes to the real comfy-kitchen reaches our kernel through the custom node."""
 
+import importlib.metadata
 import importlib.util
 import logging
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from packaging.version import Version
 from torch._subclasses import FakeTensorMode
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -26,6 +28,12 @@ peer_tensor = pytest.importorskip("comfy_kitchen.tensor")
 
 NODE = Path(__file__).parents[2] / "comfyui" / "__init__.py"
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
+
+
+def in_peer_by(release):
+    """CI runs this file on three releases. The oldest lacks several functions, and so nothing calls them."""
+    is_older = Version(importlib.metadata.version("comfy-kitchen")) < Version(release)
+    return pytest.mark.skipif(is_older, reason=f"it needs comfy-kitchen {release}")
 
 
 @pytest.fixture
@@ -91,6 +99,15 @@ def call(function, *args, **kwargs):
     return run
 
 
+def low_bit(layout):
+    return peer_tensor.QuantizedTensor.from_float(randn(32, 256), layout)
+
+
+def low_bit_linear(layout):
+    x, weight = randn(9, 256), low_bit(layout)
+    return lambda: functional.linear(x, weight)
+
+
 def rope_on_packed_views(qkv, freqs, scale):
     q, k, _ = qkv.chunk(3, dim=-1)
     peer.rms_rope_split_half_(q, k, freqs, scale, epsilon=1e-5, rot_dim=48)
@@ -120,6 +137,7 @@ def halves(*shapes):
 INT8 = ["quantize_int8_activation", "int8_gemm"]
 ROTATE, UNROTATE = "quantize_int8_convrot_weight", "dequantize_int8_convrot_weight_dtype"
 SCALE = torch.tensor(0.02)
+LATER = ("norm and pad", "pad alone", "swiglu and residual", "rms_norm", "sol_attn", "fp16_")
 
 # name: (a maker of the call, the ops it must reach, the largest nrmse to the peer's own result)
 CALLS = {
@@ -191,6 +209,14 @@ CALLS = {
         ["rope_"],
         0.01,
     ),
+    "na3d": (lambda: call("na3d", *randn(3, 1, 3, 5, 6, 2, 64), [3, 3, 3]), ["window_attention"], 0.01),
+    "w4a8 F.linear": (
+        lambda: low_bit_linear("AsymW4A8Int8Layout"),
+        ["quantize_int8_activation", "expand_packed", "int8_gemm"],
+        0.02,
+    ),
+    "nvfp4": (lambda: low_bit("TensorCoreNVFP4Layout").dequantize, ["expand_packed"], 0.01),
+    "mxfp8": (lambda: low_bit("TensorCoreMXFP8Layout").dequantize, ["expand_packed"], 0.01),
     "adaln": (lambda: call("adaln", randn(2, 9, 64), randn(2, 1, 64), randn(2, 1, 64)), ["adaln"], 0.01),
     "norm and pad": (
         lambda: call(
@@ -265,7 +291,13 @@ MATRIX_CALLS = {
 
 # A linear on a quantized tensor arrives whole in one mode, and as mm or addmm in the other.
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
-@pytest.mark.parametrize("name", [*CALLS, *MATRIX_CALLS])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[in_peer_by("0.2.41")] * name.startswith(LATER))
+        for name in CALLS | MATRIX_CALLS
+    ],
+)
 def test_call_reaches_our_kernel(simulated, load_node, name, mode):
     make, ops, bound = (CALLS | MATRIX_CALLS)[name]
     with mode():
@@ -279,6 +311,7 @@ def test_call_reaches_our_kernel(simulated, load_node, name, mode):
         assert nrmse(ours, theirs) <= bound
 
 
+@in_peer_by("0.2.44")
 def test_tiled_weights(simulated, load_node):
     x, (codes, scale) = randn(3, 128), ck.quantize_int8_rowwise(randn(256, 128))
     tiled = codes.view(1, 256, 2, 64).transpose(1, 2).reshape(256, 128)
@@ -289,6 +322,7 @@ def test_tiled_weights(simulated, load_node):
 
 
 @pytest.mark.parametrize("masked", [False, True])
+@in_peer_by("0.2.41")
 def test_int8_attention_in_one_call_and_in_two(simulated, load_node, masked):
     q, k, v = randn(3, 1, 2, 70, 64)
     options = {"scale": 0.1, "attn_mask": torch.rand(1, 1, 1, 70) > 0.3 if masked else None}
@@ -305,6 +339,7 @@ def test_int8_attention_in_one_call_and_in_two(simulated, load_node, masked):
         peer.int8_attention_from_prequantized(q)
 
 
+@in_peer_by("0.2.41")
 def test_sol_attn_chunked(simulated, load_node):
     qkv, freqs, weights = randn(130, 3 * 128), rotations(130, 48), (torch.ones(128).to(BF16),) * 2
     q, k, v = qkv.view(1, 130, 3, 1, 128).unbind(2)
@@ -347,6 +382,7 @@ def test_results_have_the_strides_that_the_peer_promises_the_compiler(simulated,
 
 
 @torch.no_grad()
+@in_peer_by("0.2.41")
 def test_wrapped_functions_compile_whole(simulated, load_node):
     def block(x):
         attended = peer.int8_attention(x, x, x)
@@ -360,6 +396,7 @@ def test_wrapped_functions_compile_whole(simulated, load_node):
     assert torch.equal(compiled, block(x))
 
 
+@in_peer_by("0.2.41")
 def test_what_we_lack_stays_with_the_peer(simulated, load_node):
     x, scale, shift = randn(3, 2, 64)
     load_node()
@@ -373,6 +410,26 @@ def test_what_we_lack_stays_with_the_peer(simulated, load_node):
         trained = x.clone().requires_grad_()
         peer.fp16_linear(trained, scale, None, x[:, :2], x[0, :2]).sum().backward()
     assert trained.grad is not None
+
+
+def test_w4a4(simulated, load_node):
+    run = low_bit_linear("TensorCoreConvRotW4A4Layout")
+    expected = run()
+    load_node()
+    with recording() as calls:
+        # The peer rotates in bf16, and a code of 4 bits that rounds the other way is a large step.
+        assert nrmse(run(), expected) < 0.05
+    assert {call.choice.backend for call in calls} == {"hip"}
+
+
+@in_peer_by("0.2.41")
+def test_decode_attention(simulated, load_node):
+    q, (k, v), lengths = randn(1, 1, 4, 128), randn(2, 1, 40, 2, 128), torch.tensor([33], dtype=torch.int32)
+    expected = ck.flash_attention_decode(q, k, v, lengths)
+    load_node()
+    assert peer.flash_attention_decode_is_available(q.device)
+    with reaching(simulated.machine, "decode_attention"):
+        assert torch.equal(peer.flash_attention_decode(q, k, v, lengths), expected)
 
 
 def test_a_failed_first_use_check_hands_the_op_back(simulated, load_node):
@@ -399,7 +456,7 @@ def test_attention_falls_back_to_our_reference_where_the_peer_has_none(simulated
 
 def test_every_way_to_turn_it_off(simulated, load_node, monkeypatch):
     x, codes = randn(2, 64), torch.ones(16, 16, dtype=torch.int8)
-    untouched = peer.registry.selection_state()[0], peer.mm_int8
+    untouched = list(peer.registry._priority), peer.mm_int8
 
     def assert_reached(*ops):
         with reaching(simulated.machine, *ops):
@@ -422,7 +479,7 @@ def test_every_way_to_turn_it_off(simulated, load_node, monkeypatch):
     monkeypatch.setenv("KITCHEN_COMFYUI", "0")
     assert comfyui.install().endswith("off (KITCHEN_COMFYUI)")
     assert_reached()
-    assert (peer.registry.selection_state()[0], peer.mm_int8) == untouched
+    assert (list(peer.registry._priority), peer.mm_int8) == untouched
 
 
 def test_it_logs_one_line(simulated, load_node, caplog):
@@ -432,25 +489,25 @@ def test_it_logs_one_line(simulated, load_node, caplog):
     assert f"ops on simulated {simulated.machine.devices()[0].target}" in line
 
 
-def test_it_attaches_to_the_registry_that_comfyui_pins(simulated, load_node, monkeypatch):
-    monkeypatch.delattr(type(peer.registry), "selection_state")
-    load_node()
+def test_a_hook_that_does_not_fit_is_left_out_alone(simulated, load_node, monkeypatch):
+    monkeypatch.delattr(peer_tensor.fp8, "_fp8_scaled_mm")
+    assert "FP8 GEMM (there is no comfy_kitchen.tensor.fp8._fp8_scaled_mm)" in comfyui.install()
     x = randn(2, 64)
     with reaching(simulated.machine, "adaln"):
         peer.adaln(x, x, x)
 
 
-def test_it_backs_out_of_a_peer_that_has_changed(simulated, load_node, monkeypatch):
-    untouched = peer.registry.selection_state()[0], peer.mm_int8
-    monkeypatch.delattr(peer_tensor, "fp8")
-    assert "could not attach (AttributeError" in comfyui.install()
-    assert (peer.registry.selection_state()[0], peer.mm_int8) == untouched
+def test_a_hook_that_fails_halfway_leaves_nothing_behind(simulated, load_node, monkeypatch):
+    untouched = peer.int8_attention
+    monkeypatch.delattr(ck, "int8_attention_is_available")
+    assert "other functions (AttributeError" in comfyui.install()
+    assert peer.int8_attention is untouched
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
 def test_without_a_gpu_it_does_nothing(load_node):
     assert comfyui.install().endswith("torch sees no GPU")
-    assert "kitchen" not in peer.registry.selection_state()[0]
+    assert "kitchen" not in list(peer.registry._priority)
 
 
 @pytest.fixture
@@ -501,5 +558,5 @@ def test_gates_open_where_we_have_the_kernel_and_close_again(simulated, comfy, l
 
 def test_a_gate_of_another_shape_is_left_shut(simulated, comfy, load_node):
     comfy.vae._fp16_accum_conv = lambda conv, x, weight, bias, residual, out: None
-    assert "VAE" not in comfyui.install()
+    assert "H3's fused encoder (its two gates take" in comfyui.install()
     assert not comfy.vae._kitchen_ndhwc(video(1, 8, 1, 1, 1))

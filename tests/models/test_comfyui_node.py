@@ -2,12 +2,16 @@
 
 import copy
 import inspect
+import sys
+import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn import functional
 
 import kitchen_core as ck
+import kitchen_models as km
 from kitchen_core._engine.recorder import recording
 from kitchen_models.comfyui import KitchenAttention
 from measures import nrmse
@@ -20,9 +24,38 @@ class Model:
 
     def __init__(self):
         self.model_options = {"transformer_options": {}}
+        self.wrappers = []
 
     def clone(self):
-        return copy.deepcopy(self)
+        new = copy.copy(self)
+        new.model_options = {name: dict(options) for name, options in self.model_options.items()}
+        return new
+
+    def add_wrapper_with_key(self, kind, _key, wrapper):
+        assert kind == "apply_model"
+        self.wrappers = [*self.wrappers, wrapper]
+
+    def remove_wrappers_with_key(self, _kind, _key):
+        self.wrappers = []
+
+    def set_model_optimized_attention(self, attention):
+        self.model_options["transformer_options"][SLOT] = lambda _, *a, **k: attention(*a, **k)
+
+    sigma_max = torch.tensor(1.0)
+
+    def timestep(self, sigma):
+        return 1000 * sigma
+
+    def apply(self, sigma, run, **conditions):
+        """One step, in which `run` gets a function that attends."""
+
+        def executor(_x, _sigma, _concat, _text, _control, options, **_):
+            return run(lambda *args: options[SLOT](comfy_attention, *args, transformer_options=options))
+
+        executor.class_obj = SimpleNamespace(model_sampling=self)
+        (wrapper,) = self.wrappers
+        options = self.model_options["transformer_options"]
+        return wrapper(executor, None, torch.tensor([sigma]), transformer_options=options, **conditions)
 
     def get_model_object(self, name):
         assert name == "model_sampling"
@@ -130,6 +163,7 @@ def test_the_inputs_that_saved_workflows_rely_on():
         "token_aug",
         "sparse_from",
         "int8_from",
+        "calibration",
     ]
     parameters = inspect.signature(getattr(KitchenAttention(), KitchenAttention.FUNCTION)).parameters
     assert [*inputs["required"], *inputs["optional"]] == list(parameters) == names
@@ -138,7 +172,93 @@ def test_the_inputs_that_saved_workflows_rely_on():
     )
 
 
-@pytest.mark.parametrize("bad", [{"attention": "sage"}, {"tau": float("nan")}, {"dense_fraction": 2}])
+@pytest.mark.parametrize(
+    "bad",
+    [{"attention": "sage"}, {"tau": float("nan")}, {"dense_fraction": 2}, {"calibration": "../secret.json"}],
+)
 def test_bad_inputs(bad):
     with pytest.raises(ck.ArgumentError, match=next(iter(bad))):
         KitchenAttention().patch(Model(), **{"attention": "sol"} | bad)
+
+
+def patched(attention="sol", model=None, **inputs):
+    return KitchenAttention().patch(
+        model or Model(), attention, **{"dense_fraction": 0, "sparse_from": 100} | inputs
+    )[0]
+
+
+def test_it_keeps_its_place_before_the_stock_node_and_behind_any_other():
+    long, short = torch.randn(1, 128, 64), torch.randn(1, 8, 64)
+    model = patched(model=patched("int8"))
+    model.set_model_optimized_attention(lambda *_, **__: "stock")
+    with recording() as calls:
+        _, rest = model.apply(0.5, lambda attend: [attend(x, x, x, 1) for x in (long, short)])
+    assert ([call.op.name for call in calls], rest) == (["sol_attn"], "stock")
+    model.model_options["transformer_options"][SLOT] = lambda *_, **__: "regional"
+    assert model.apply(0.5, lambda attend: attend(long, long, long, 1)) == "regional"
+
+
+def test_a_padded_mask_for_each_item_stays_sparse():
+    q, k, v = torch.randn(3, 2, 128, 64)
+    mask = torch.zeros(2, 1, 128)
+    mask[1, :, 5:8] = torch.finfo().min
+    loud = v.clone()
+    loud[1, 5:8] = 1000
+    with recording() as calls:
+        quiet, out = patched().apply(0.5, lambda attend: [attend(q, k, x, 1, mask) for x in (v, loud)])
+    assert [call.op.name for call in calls] == ["sol_attn"] * 2
+    assert nrmse(out, quiet) < 1e-3
+
+
+def test_h3s_layout_says_which_tokens_stay_exact():
+    x = torch.randn(1, 390, 64)
+    layout = SimpleNamespace(seq_len=390, segments=[(0, 50, "text"), (50, 70, "audio"), (70, 390, "video")])
+    out = patched(tau=2.0).apply(0.5, lambda attend: attend(x, x, x, 1), minimax_payload={"layout": layout})
+    assert torch.equal(out, ck.sol_attn(*[x[:, :, None]] * 3, 2.0, None, (0, 2), (0, 2)).flatten(2))
+
+
+@pytest.mark.parametrize("times", [(1000, 600, 0), (1, 0.6, 0), (0, 0.4, 1)])
+def test_a_calibration_is_followed_by_the_order_of_calls(times, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "folder_paths", SimpleNamespace(models_dir=tmp_path))
+    (tmp_path / "kitchen").mkdir()
+    layers = {"a": (0.5, "exact"), "b": (1.0, 1.5)}
+    km.Attention(layers=layers, times=times, sparse_from=100).save(tmp_path / "kitchen" / "a.json")
+    model, x = patched(calibration="a.json"), torch.randn(1, 128, 64)
+    for sigma, taus in ((0.7, [0.5, 1.0]), (0.5, [1.5])):
+        with recording() as calls:
+            model.apply(sigma, lambda attend: [attend(x, x, x, 1) for _ in layers])
+        assert [call.args[3] for call in calls] == taus
+    with pytest.raises(ck.ArgumentError, match=r"for 2 layers.*has 3"):
+        model.apply(0.5, lambda attend: [attend(x, x, x, 1) for _ in range(3)])
+
+
+class Container:
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def peek(self):
+        return self.tensor
+
+    def take(self):
+        tensor, self.tensor = self.tensor, None
+        return tensor
+
+
+def test_q_k_and_v_are_freed_before_the_result_is_made(simulated, monkeypatch):
+    containers = [Container(torch.randn(1, 2, 70, 64).half()) for _ in range(3)]
+    expected = functional.scaled_dot_product_attention(
+        *(container.peek().float() for container in containers)
+    )
+    alive, finish = (
+        [weakref.ref(c.peek().untyped_storage()) for c in containers],
+        ck.int8_attention_from_prequantized,
+    )
+
+    def checked(packed):
+        alive[:] = [reference() for reference in alive]
+        return finish(packed)
+
+    monkeypatch.setattr(ck, "int8_attention_from_prequantized", checked)
+    out = override_of("int8").container_function(*containers, 2, skip_reshape=True)
+    assert alive == [None] * 3
+    assert nrmse(out, flat(expected)) < 0.03

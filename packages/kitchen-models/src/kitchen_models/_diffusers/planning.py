@@ -9,6 +9,7 @@ from kitchen_core._sdk import checks
 from kitchen_models._diffusers import convolution, routing, twins
 from kitchen_models._diffusers.families import FAMILIES
 from kitchen_models._diffusers.override import Change, Fusion, Options, has_foreign_forward
+from kitchen_models._steps import convolve
 
 _OP = "optimize"
 
@@ -60,7 +61,7 @@ def plan(
             kept[name] = change.reason
         if options.convolutions and isinstance(module, convolution.KINDS):
             change = change or next(convolution.plan(module, contiguous=True), None)
-            if reason := convolution.obstacle(module) or convolution.delay(module, change):
+            if reason := convolve.obstacle(module) or convolution.delay(module, change):
                 kept[name] = reason
         if routing.attends(module):
             change = routing.routed(module, change, options.router)

@@ -2,8 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,14 +11,24 @@ from torch import Tensor
 
 import kitchen_core as ck
 from kitchen_core._sdk import public_functions
+from kitchen_models.comfyui import _tally
+from kitchen_models.comfyui._hooking import Site, find
 from kitchen_models.comfyui._offer import declines, offer
 
 NAME = "kitchen"
+_PRODUCTS = ("int8_linear", "w4a8_int8_linear", "convrot_w4a4_linear", "gemv_awq_w4a16", "fp16_linear")
 
 
-def replace(undo: ExitStack, owner: object, name: str, value: object) -> None:
-    undo.callback(setattr, owner, name, getattr(owner, name))
-    setattr(owner, name, value)
+def _ours(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The tally learns in this way which of ComfyUI's linear layers came here."""
+
+    @functools.wraps(function)
+    def product(*args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            _tally.Peer.products += 1
+        return function(*args, **kwargs)
+
+    return product if name in _PRODUCTS or name.startswith("scaled_mm") else function
 
 
 def _keeping_layout(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,8 +50,9 @@ def _keeping_layout(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def register(undo: ExitStack, peer: Any, served: Collection[str]) -> None:
-    """Become the first backend in the registry, for the functions in `served`."""
+def register(site: Site) -> None:
+    """Become the first backend in the registry, for the functions that are served."""
+    peer, served, rules = site.peer, site.served, find("comfy_kitchen.constraints")
     functions: dict[str, Callable[..., Any]] = {}
     for name in served:
         listed = public_functions[name]
@@ -53,11 +63,11 @@ def register(undo: ExitStack, peer: Any, served: Collection[str]) -> None:
 
     def constraints(function: Callable[..., Any]) -> Any:
         def rule(kwargs: Mapping[str, Any]) -> Any:
-            reason = declines(function, (), kwargs)
-            result = peer.constraints.ValidationResult
+            reason = _tally.Peer.last_refusal = declines(function, (), kwargs)
+            result = rules.ValidationResult
             return result.fail("call", reason) if reason else result.ok()
 
-        return peer.constraints.FunctionConstraints(call_rules=(rule,))
+        return rules.FunctionConstraints(call_rules=(rule,))
 
     def withdraw() -> None:
         peer.registry.register(NAME, SimpleNamespace(), {})
@@ -69,34 +79,34 @@ def register(undo: ExitStack, peer: Any, served: Collection[str]) -> None:
 
     capabilities = {name: constraints(function) for name, function in functions.items()}
     for name in served:
+        functions[name] = _ours(name, functions[name])
         if public_functions[name].peer_keeps_layout:
             functions[name] = _keeping_layout(functions[name])
     priority = [NAME, *others()]
-    undo.callback(withdraw)
+    site.undo.callback(withdraw)
     peer.registry.register(NAME, SimpleNamespace(**functions), capabilities)
     peer.set_backend_priority(priority)
 
 
-def is_enabled(peer: Any) -> bool:
-    """comfy-kitchen's own `disable_backend` governs the calls that miss its registry too."""
-    return peer.registry.is_available(NAME)
+def _prefer(
+    site: Site, name: str, owner: object, attribute: str, they_can: Callable[..., bool] | None = None
+) -> None:
+    if name not in site.served or not hasattr(owner, attribute):
+        return
+    ours, theirs, takes = _ours(name, getattr(ck, name)), getattr(owner, attribute), offer(name)
+
+    @functools.wraps(theirs)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        if site.is_enabled() and (takes(*args, **kwargs) or (they_can and not they_can(*args, **kwargs))):
+            return ours(*args, **kwargs)
+        return theirs(*args, **kwargs)
+
+    site.replace(owner, attribute, either)
 
 
-def intercept(undo: ExitStack, peer: Any, served: Collection[str]) -> None:
-    """Wrap the functions that never ask the registry."""
-
-    def prefer(name: str, owner: object, attribute: str, they_can: Callable[..., bool] | None = None) -> None:
-        if name not in served or not hasattr(owner, attribute):
-            return
-        ours, theirs, takes = getattr(ck, name), getattr(owner, attribute), offer(name)
-
-        @functools.wraps(theirs)
-        def either(*args: Any, **kwargs: Any) -> Any:
-            if is_enabled(peer) and (takes(*args, **kwargs) or (they_can and not they_can(*args, **kwargs))):
-                return ours(*args, **kwargs)
-            return theirs(*args, **kwargs)
-
-        replace(undo, owner, attribute, either)
+def intercept(site: Site) -> None:
+    """Wrap the functions that never ask the registry. The older releases lack some of them."""
+    peer, served = site.peer, site.served
 
     def also_available(name: str, attribute: str) -> None:
         if name not in served or not hasattr(peer, attribute):
@@ -105,33 +115,41 @@ def intercept(undo: ExitStack, peer: Any, served: Collection[str]) -> None:
 
         @functools.wraps(theirs)
         def either(*args: Any, **kwargs: Any) -> bool:
-            return (is_enabled(peer) and ours(*args, **kwargs)) or theirs(*args, **kwargs)
+            return (site.is_enabled() and ours(*args, **kwargs)) or theirs(*args, **kwargs)
 
-        replace(undo, peer, attribute, either)
+        site.replace(peer, attribute, either)
 
     # comfy-kitchen has no reference for attention. Where it has no kernel either, ours must serve.
-    their_attention = getattr(peer, "int8_attention_is_available", None)
-
-    def they_attend(q: Tensor, *_args: Any, **_kwargs: Any) -> bool:
-        return bool(q.is_cuda and their_attention and their_attention(q.device))
+    def they_have(attribute: str) -> Callable[..., bool]:
+        is_available = getattr(peer, attribute, None)
+        return lambda q, *_args, **_kwargs: bool(q.is_cuda and is_available and is_available(q.device))
 
     for name in ("fp16_linear", "mm_int8"):
-        prefer(name, peer, name)
+        _prefer(site, name, peer, name)
     for name in ("int8_attention", "prequantize_int8_attention"):
-        prefer(name, peer, name, they_attend)
+        _prefer(site, name, peer, name, they_have("int8_attention_is_available"))
+    for name in ("flash_attention_decode", "flash_attention_decode_gqa"):
+        _prefer(site, name, peer, name, they_have(f"{name}_is_available"))
+        also_available(name, f"{name}_is_available")
     also_available("int8_attention", "int8_attention_is_available")
     also_available("sol_attn", "sol_attn_is_available")
     if "prequantize_int8_attention" in served and hasattr(peer, "int8_attention_from_prequantized"):
-        _intercept_consumer(undo, peer)
+        _intercept_consumer(site)
     if "sol_attn_chunked" in served and hasattr(peer, "sol_attn_chunked"):
-        _intercept_chunked(undo, peer)
-    # The FP8 tensor's linear, mm and addmm all end in this private function. `register_layout_op` is public,
-    # but it would discard comfy-kitchen's own handlers, which a declined call needs.
-    prefer("scaled_mm_v2", peer.tensor.fp8, "_fp8_scaled_mm")
+        _intercept_chunked(site)
 
 
-def _intercept_consumer(undo: ExitStack, peer: Any) -> None:
-    theirs = peer.int8_attention_from_prequantized
+def intercept_fp8(site: Site) -> None:
+    """The FP8 tensor's linear, mm and addmm all end in this private function.
+
+    `register_layout_op` is public, but would discard comfy-kitchen's handlers, which a declined call needs.
+    """
+    find("comfy_kitchen.tensor.fp8:_fp8_scaled_mm")
+    _prefer(site, "scaled_mm_v2", find("comfy_kitchen.tensor.fp8"), "_fp8_scaled_mm")
+
+
+def _intercept_consumer(site: Site) -> None:
+    theirs = site.peer.int8_attention_from_prequantized
 
     @functools.wraps(theirs)
     def either(quantized: Any) -> Tensor:
@@ -139,11 +157,11 @@ def _intercept_consumer(undo: ExitStack, peer: Any) -> None:
         ours = isinstance(quantized, ck.PrequantizedInt8Attention)
         return ck.int8_attention_from_prequantized(quantized) if ours else theirs(quantized)
 
-    replace(undo, peer, "int8_attention_from_prequantized", either)
+    site.replace(site.peer, "int8_attention_from_prequantized", either)
 
 
-def _intercept_chunked(undo: ExitStack, peer: Any) -> None:
-    theirs, signature = peer.sol_attn_chunked, inspect.signature(ck.sol_attn_chunked)
+def _intercept_chunked(site: Site) -> None:
+    theirs, signature = site.peer.sol_attn_chunked, inspect.signature(ck.sol_attn_chunked)
 
     @functools.wraps(theirs)
     def either(*args: Any, **kwargs: Any) -> Any:
@@ -153,7 +171,7 @@ def _intercept_chunked(undo: ExitStack, peer: Any) -> None:
             device, head_dim = given["rope_freqs"].device, given["qk_norm_weights"][0].numel()
         except (TypeError, AttributeError, LookupError):
             return theirs(*args, **kwargs)
-        ours = is_enabled(peer) and ck.sol_attn_is_available(device, head_dim)
+        ours = site.is_enabled() and ck.sol_attn_is_available(device, head_dim)
         return (ck.sol_attn_chunked if ours else theirs)(*args, **kwargs)
 
-    replace(undo, peer, "sol_attn_chunked", either)
+    site.replace(site.peer, "sol_attn_chunked", either)

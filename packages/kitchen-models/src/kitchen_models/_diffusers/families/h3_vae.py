@@ -12,6 +12,7 @@ import kitchen_core as ck
 from kitchen_models._diffusers import convolution, norms
 from kitchen_models._diffusers.override import Change, Fusion, Options
 from kitchen_models._diffusers.twins import Twin, twin
+from kitchen_models._steps import convolve
 
 
 def _fuse_encoder(encoder: Any, _options: Options) -> Iterator[Change]:
@@ -33,7 +34,7 @@ def _conv(
     if conv.spatial_padding and not padded:
         x = functional.pad(x, (conv.spatial_padding,) * 4 + (0, 0), conv.spatial_padding_mode)
     padding = ((conv.temporal_padding, 0), (0, 0), (0, 0))
-    out = convolution.run(x, conv.weight, conv.bias, conv.stride, padding, residual)
+    out = convolve.run(x, conv.weight, conv.bias, conv.stride, padding, residual)
     return out.contiguous() if is_last else out
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from kitchen_models._diffusers import convolution, norms
 from kitchen_models._diffusers.override import Change, Fusion, Options, pass_through, stock_forward
 from kitchen_models._diffusers.twins import Twin, vae_twin
+from kitchen_models._steps import convolve
 
 _CHANNELS_LAST = torch.channels_last_3d
 _CACHED_FRAMES = 2
@@ -69,7 +70,7 @@ def _causal_conv(
         joined[:, :, past_frames:] = x
         x = joined
     padding = ((front - past_frames, 0), (height, height), (width, width))
-    out = convolution.run(x, conv.weight, conv.bias, conv.stride, padding, residual)
+    out = convolve.run(x, conv.weight, conv.bias, conv.stride, padding, residual)
     return out.contiguous() if is_last else out
 
 
