@@ -162,3 +162,39 @@ def test_one_setting_selects_int8_attention(simulated, comfy, harness, monkeypat
         for options in ({}, None):
             comfy.ldm.wan.model.optimized_attention(q, k, k, 1, transformer_options=options)
     assert [call.op.name for call in calls] == ["int8_attention", "attention"]
+
+
+def test_layers_that_a_model_keeps_in_fp32_stay_so(simulated, comfy, harness, folder):
+    comfyui.install()
+    path = harness.save(harness.weights("h3", torch.float32), "h3", folder / "wide.safetensors")
+    stock, ours = (
+        comfy.sd.load_diffusion_model(str(path), {"dtype": torch.bfloat16}),
+        comfyui.KitchenDiffusionModelLoader().load(path.name)[0],
+    )
+    wide = {key: x for key, x in stock.model.diffusion_model.state_dict().items() if x.dtype == torch.float32}
+    assert len(wide) >= 8
+    assert all(same_bits(ours.model.diffusion_model.state_dict()[key], x) for key, x in wide.items())
+
+
+def test_a_control_lora_gets_the_values_of_quantized_layers(simulated, comfy, harness, folder):
+    comfyui.install()
+    model, name = loaded(harness, folder, "sdxl").model, "input_blocks.3.1.proj_in"
+    control = comfy.controlnet.ControlLora({"input_hint_block.0.weight": torch.zeros(16, 3, 3, 3)})
+    control.pre_run(model, model.model_sampling.percent_to_sigma)
+    assert (
+        nrmse(control.control_model.get_submodule(name).weight, harness.weights("sdxl")[f"{name}.weight"])
+        < 0.02
+    )
+
+
+def test_a_quantized_model_is_merged_and_refuses_a_hook_lora(simulated, comfy, harness, folder):
+    expected, _ = in_floats(harness, "sdxl", False)
+    comfyui.install()
+    merged, other = (loaded(harness, folder, "sdxl") for _ in range(2))
+    merged.add_patches(other.get_key_patches("diffusion_model."), 0.5, 0.5)
+    assert nrmse(harness.sample(merged, "sdxl"), expected) < 0.02
+    group, difference = comfy.hooks.HookGroup(), ("diff", (torch.zeros(128, 128),))
+    group.add(hook := comfy.hooks.WeightHook())
+    other.add_hook_patches(hook, {"diffusion_model.input_blocks.3.1.proj_in.weight": difference})
+    with pytest.raises(ValueError, match="hook LoRA: the model is quantized"):
+        other.patch_hooks(group)

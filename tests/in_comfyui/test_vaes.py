@@ -4,6 +4,7 @@ import copy
 import importlib
 import json
 import os
+import weakref
 
 import pytest
 import torch
@@ -101,3 +102,12 @@ def test_the_estimate_covers_a_decodes_peak(simulated, comfy, harness, shape, tm
     ours = vae.memory_used_decode(large, vae.vae_dtype)
     comfyui.uninstall()
     assert ours < 0.7 * vae.memory_used_decode(large, vae.vae_dtype)
+
+
+def test_a_dropped_vae_is_freed_at_once(simulated, comfy):
+    comfyui.install()
+    model = _vae_families._image(importlib.import_module(_vae.IMAGE))
+    _vae._put_on_kernels(model)
+    alive = weakref.WeakSet(model.modules())
+    del model
+    assert not alive

@@ -14,6 +14,7 @@ import kitchen_core as ck
 import kitchen_models as km
 from kitchen_core._engine.recorder import recording
 from kitchen_models.comfyui import KitchenAttention
+from kitchen_models.comfyui._override import _Step
 from measures import nrmse
 
 SLOT = "optimized_attention_override"
@@ -262,3 +263,29 @@ def test_q_k_and_v_are_freed_before_the_result_is_made(simulated, monkeypatch):
     out = override_of("int8").container_function(*containers, 2, skip_reshape=True)
     assert alive == [None] * 3
     assert nrmse(out, flat(expected)) < 0.03
+
+
+def test_the_step_is_followed_under_comfyuis_compile_node():
+    model, x = patched(dense_fraction=0.25, int8_from=0), torch.randn(1, 128, 64)
+    override = model.model_options["transformer_options"][SLOT]
+
+    def attend(x, transformer_options):
+        return override(comfy_attention, x, x, x, 1, transformer_options=transformer_options)
+
+    torch.compiler.reset()
+    blind = {"guard_filter_fn": lambda guards: ["transformer_options" not in guard.name for guard in guards]}
+    compiled = torch.compile(attend, backend=lambda graph, _, **__: graph, options=blind)
+    results = []
+    for sigma in (1.0, 0.5):
+        options = {"kitchen_step": _Step(sigma, 0, None)}
+        results.append(compiled(x, options))
+        assert torch.equal(results[-1], attend(x, options))
+    assert not torch.equal(*results)
+
+
+@pytest.mark.parametrize(
+    "mask", [torch.ones(8, 8).long(), torch.ones(8, 8).double(), torch.ones(1, 1, 1, 8, 8)]
+)
+def test_an_unusual_mask_goes_down_the_chain(mask):
+    x = torch.randn(1, 8, 64)
+    assert override_of("int8")(comfy_attention, x, x, x, 1, mask)[0] == "ComfyUI"

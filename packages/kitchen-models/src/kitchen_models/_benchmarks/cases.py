@@ -77,7 +77,7 @@ _INT8_VAE = partial(optimize, vae="int8")
 
 CASES = [
     *(_case(f"model/transformer/{build.__name__}", build, _RIVALS) for build in _TRANSFORMERS),
-    _case("model/unet/sdxl", models.sdxl, _RIVALS),
+    _case("model/unet/sdxl", models.sdxl, _RIVALS | {"graph": (partial(optimize, graph=True),)}),
     _case(
         "model/lora/flux-rank32",
         models.flux,

@@ -9,9 +9,9 @@ from torch import nn
 from kitchen_core._sdk import checks
 from kitchen_models._attention import Router
 from kitchen_models._attention_settings import Attention
-from kitchen_models._diffusers import packed_layers, planning, routing
+from kitchen_models._diffusers import graphs, packed_layers, planning, routing
 from kitchen_models._diffusers.components import components_of
-from kitchen_models._diffusers.override import Change, Options
+from kitchen_models._diffusers.override import Change, Options, has_foreign_forward
 from kitchen_models._formats import TARGETS
 from kitchen_models._quantize import Patterns, check_blocks_not_offloaded, prepare
 from kitchen_models._report import Report, size_bytes
@@ -32,13 +32,14 @@ def optimize(
     unet: bool | str = True,
     text_encoders: bool = False,
     recode: bool = False,
+    graph: bool = False,
 ) -> Report:
     """Put a diffusers pipeline, denoiser or VAE on Kitchen's kernels, in place. An error changes nothing.
 
     `linears`, `include` and `exclude` are as for `quantize`. `vae` and `unet` are for the convolutions and
     norms of the VAE and of the denoiser: True, or "int8" for INT8 convolutions. None or False leaves a part
     out. `text_encoders` quantizes their linears too. `recode` runs layers in GGUF, NVFP4, MXFP8 or AWQ as
-    ConvRot INT8, which quantizes their inputs.
+    ConvRot INT8, which quantizes their inputs. `graph` replays each denoiser's launches as one graph.
     Call it before you enable offloading, and again whenever you want other settings.
     """
     checks.one_of(_OP, "linears", linears, (*TARGETS, None))
@@ -54,6 +55,10 @@ def optimize(
         )
     checks.one_of(_OP, "text_encoders", text_encoders, (False, True) if linears else (False,))
     checks.one_of(_OP, "recode", recode, (False, True) if linears else (False,))
+    checks.one_of(_OP, "graph", graph, (False, True))
+    counts_steps = attention is not None and (attention.dense_steps > 0 or attention.phases > 1)
+    if graph and counts_steps:
+        checks.refuse(_OP, "graph", "True", "False where the attention changes from step to step")
     parts = components_of(_OP, target)
     denoisers, vaes = parts.denoisers | parts.controlnets, parts.vaes if vae else {}
     encoders = parts.text_encoders if text_encoders else {}
@@ -64,7 +69,7 @@ def optimize(
     models = denoisers | vaes | encoders
     for prefix, model in models.items():
         _check_untouched(prefix, model)
-    if attention and (attention.dense_steps or attention.phases > 1):
+    if attention and counts_steps:
         for prefix, model in parts.denoisers.items():
             if routing.timestep_position(model) is None:
                 allowed = f"left out, since {prefix or type(model).__name__} takes no `timestep` to count"
@@ -86,6 +91,10 @@ def optimize(
     for prefix, model in denoisers.items():
         options = Options(set(layers.values()), convolutions=bool(unet), int8=unet == "int8", router=router)
         plan |= planning.plan(prefix, model, fusions, options, kept)
+        if graph and (has_foreign_forward(model) or any(own.module is model for own in plan.values())):
+            kept[prefix] = "no graph: its forward has been replaced"
+        elif replay := graphs.plan(model, graph):
+            plan[prefix] = replay
     for prefix, model in vaes.items():
         plan |= planning.plan(
             prefix, model, fusions, Options(int8=vae == "int8", router=Router(_EXACT)), kept

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import kitchen_core as ck
-from kitchen_core._sdk import MAX_HEAD_DIM, int8_attention_like_q, torch_wins, worth_calling
+from kitchen_core._sdk import FLOATS, MAX_HEAD_DIM, int8_attention_like_q, torch_wins, worth_calling
 from kitchen_models._attention import is_plain
 from kitchen_models.comfyui import _layers, _settings, _tally
 from kitchen_models.comfyui._hooking import MisfitError, Site, find
@@ -52,6 +52,11 @@ class Call:
         return out if self.keeps_heads else out.transpose(1, 2).flatten(2)
 
 
+def _is_usual(mask: Tensor, scores: tuple[int, ...], device: torch.device) -> bool:
+    fits = all(own in (1, whole) for own, whole in zip(mask.shape[::-1], scores[::-1], strict=False))
+    return fits and 2 <= mask.ndim <= 4 and mask.dtype in (torch.bool, *FLOATS) and mask.device == device
+
+
 def parse(
     q: Tensor,
     k: Tensor,
@@ -76,6 +81,8 @@ def parse(
     if mask is not None and mask.ndim == 3:
         # ComfyUI's are (batch, queries, keys).
         mask = mask.unsqueeze(1)
+    if mask is not None and not _is_usual(mask, (*q.shape[:3], k.shape[2]), q.device):
+        return None
     may_quantize = kwargs.get("low_precision_attention") is not False
     return Call(
         [q, k, v],

@@ -1,8 +1,9 @@
 """What the hooks need to know of ComfyUI's layers, whose weights may be offloaded, narrower or patched."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from kitchen_models.comfyui._hooking import MisfitError, Site, find
 from kitchen_models.comfyui._offer import devices_with_kernel
 
 _TWIN_ERROR = 1e-4
+_STOCK = "_kitchen_stock"
 
 
 class _State:
@@ -59,11 +61,41 @@ def is_bare(layer: nn.Module) -> bool:
 
 
 def is_overridden(layer: nn.Module) -> bool:
-    return "forward" in vars(layer) or "_conv_forward" in vars(layer) or is_watched(layer)
+    # A bypass LoRA that was removed leaves the class's own method behind.
+    own = (vars(layer)[name] for name in ("forward", "_conv_forward") if name in vars(layer))
+    return any(getattr(method, "__func__", None) is not type(layer).forward for method in own) or is_watched(
+        layer
+    )
+
+
+@cache
+def _variant(kind: type, function: Callable[..., Any], settings: tuple[Hashable, ...]) -> type:
+    def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return function(module, *settings, *args, **kwargs)
+
+    return type(kind.__name__, (kind,), {"forward": forward, "__module__": kind.__module__, _STOCK: kind})
+
+
+def give_forward(module: nn.Module, function: Callable[..., Any], *settings: Hashable) -> None:
+    """Through a subclass: an attribute would be a cycle, and keep a dropped VAE's weights on the GPU."""
+    kind: Any = getattr(module, _STOCK, type(module))
+    module.__class__ = _variant(kind, function, settings)
+
+
+def stock_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(module, _STOCK).forward(module, *args, **kwargs)
 
 
 def is_trained(layer: nn.Module) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in layer.parameters())
+    """ComfyUI trains a LoRA through a layer's weight functions."""
+    return torch.is_grad_enabled() and (
+        any(tensor.requires_grad for tensor in layer.parameters())
+        or any(
+            getattr(part, name, None)
+            for part in layer.modules()
+            for name in ("weight_function", "bias_function")
+        )
+    )
 
 
 @contextmanager

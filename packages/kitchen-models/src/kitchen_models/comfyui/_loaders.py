@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partialmethod
 from typing import Any
 
 import torch
@@ -13,12 +14,13 @@ from torch import Tensor, nn
 from kitchen_core._sdk import FLOAT8S, FLOATS
 from kitchen_models._checkpoint import policy
 from kitchen_models._formats import TARGETS, moved, stored_tensors
-from kitchen_models.comfyui import _layers, _settings
+from kitchen_models.comfyui import _layers, _readers, _settings
 from kitchen_models.comfyui._hooking import Site, find
 
 _LOG = logging.getLogger("kitchen")
 # In `model_options`, which ComfyUI keeps to load the model again.
 _OPTION = "kitchen_quantize"
+_WIDE = "_kitchen_keeps_fp32"
 _FORMAT = TARGETS["int8-convrot"]
 
 
@@ -59,8 +61,18 @@ def _is_quantized(state: dict[str, Tensor], metadata: Any, prefix: str) -> bool:
     )
 
 
+def _make_linear(layer: Any, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """ComfyUI's quantizable layer ignores its dtype, so it would narrow those that a model keeps in fp32."""
+    stock(layer, *args, **kwargs)
+    if kwargs.get("dtype") == torch.float32 != layer.factory_kwargs["dtype"]:
+        layer.factory_kwargs["dtype"] = vars(layer)[_WIDE] = torch.float32
+        if layer.bias is not None:
+            layer.bias = nn.Parameter(layer.bias.float(), requires_grad=False)
+
+
 def hook(site: Site) -> None:
     always, prefix_of = _settings.quantizes(), find("comfy.model_detection:unet_prefix_from_state_dict")
+    _readers.hook(site)
     gpu = find("comfy.model_management:get_torch_device")
 
     def load(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -96,7 +108,9 @@ def hook(site: Site) -> None:
             layers = [
                 name
                 for name, layer in denoiser.named_modules()
-                if type(layer).__name__ == "Linear" and hasattr(layer, "_full_precision_mm")
+                if type(layer).__name__ == "Linear"
+                and hasattr(layer, "_full_precision_mm")
+                and not hasattr(layer, _WIDE)
             ]
             device = (
                 gpu() if _layers.has_kernel("quantize_int8_convrot_weight", gpu()) else torch.device("cpu")
@@ -107,6 +121,13 @@ def hook(site: Site) -> None:
 
         with model.diffusion_model.register_load_state_dict_pre_hook(convert):
             return stock(model, *args, **kwargs)
+
+    @site.wrapping("comfy.ops:mixed_precision_ops")
+    def make(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        ops, current = stock(*args, **kwargs), _load.get()
+        if current and current.is_ours and not kwargs.get("full_precision_mm"):
+            ops.Linear.__init__ = partialmethod(_make_linear, ops.Linear.__init__)
+        return ops
 
     for name in ("load_diffusion_model_state_dict", "load_state_dict_guess_config"):
         site.wrapping(f"comfy.sd:{name}", "sd")(load)

@@ -1,7 +1,6 @@
 """The norms of ComfyUI's VAEs and UNets, each with the SiLU that follows it."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,6 +23,10 @@ def group_norm(norm: Any, x: Tensor, silu: bool, across_frames: bool = True) -> 
         )
 
 
+def _frame_norm(norm: Any, x: Tensor, silu: bool) -> Tensor:
+    return group_norm(norm, x, silu, across_frames=False)
+
+
 def _rms_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, silu: bool) -> Tensor:
     weight, bias = (None if t is None else t.flatten().to(x.device) for t in (weight, bias))
     out = ck.rms_norm_silu_pad3d(x if x.ndim == 5 else x[:, :, None], weight, bias, eps, silu=silu)
@@ -42,7 +45,7 @@ def _kernel_of(norm: Any) -> Norm | None:
     kind = type(norm).__name__
     if isinstance(norm, nn.GroupNorm) and norm.affine:
         if kind == "TemporalIsolatedGroupNorm":
-            return partial(group_norm, across_frames=False)
+            return _frame_norm
         return group_norm if type(norm).__module__ == "comfy.ops" else None
     if kind == "RMS_norm" and getattr(norm, "channel_first", True):
         return _unit_length
@@ -53,14 +56,13 @@ def _forward(norm: Any, kernel: Norm, silu: bool, input: Tensor) -> Tensor:
     fits = input.ndim in (4, 5) and not _layers.is_trained(norm)
     if fits and not _layers.obstacle("group_norm_silu_pad3d", input):
         return kernel(norm, input, silu)
-    out = type(norm).forward(norm, input)
+    out = _layers.stock_forward(norm, input)
     return functional.silu(out) if silu else out
 
 
 def takes_silu(norm: nn.Module, activation: nn.Module) -> bool:
     """Whether `group_norm` may stand in for calling the two."""
-    own = getattr(vars(norm).get("forward"), "func", None) is _forward and not norm._forward_hooks
-    is_plain = _kernel_of(norm) is group_norm and (own or not _layers.is_overridden(norm))
+    is_plain = _kernel_of(norm) is group_norm and not _layers.is_overridden(norm)
     return is_plain and type(activation) is nn.SiLU and not _layers.is_overridden(activation)
 
 
@@ -68,8 +70,9 @@ def put_on_kernels(model: nn.Module) -> None:
     """For a model known to work on channels-last tensors."""
     for norm in model.modules():
         if kernel := _kernel_of(norm):
-            norm.forward = partial(_forward, norm, kernel, False)
+            _layers.give_forward(norm, _forward, kernel, False)
     for steps in (module for module in model.modules() if type(module) is nn.Sequential):
         for index, (norm, activation) in enumerate(zip(steps, list(steps)[1:], strict=False)):
             if (kernel := _kernel_of(norm)) and type(activation) is nn.SiLU:
-                norm.forward, steps[index + 1] = partial(_forward, norm, kernel, True), nn.Identity()
+                _layers.give_forward(norm, _forward, kernel, True)
+                steps[index + 1] = nn.Identity()

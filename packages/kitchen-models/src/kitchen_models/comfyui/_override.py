@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from kitchen_core._sdk import checks, worth_calling
+from kitchen_core._sdk import checks, torch_private, worth_calling
 from kitchen_models._attention import may_be_sparse, sparse
 from kitchen_models._attention_settings import DENSE, EXACT, Attention, Choice
 from kitchen_models.comfyui import _attention, _tally
@@ -81,6 +81,8 @@ class Override:
     def _is_sparse(self) -> bool:
         return self.settings.tau is not None or bool(self.settings.layers)
 
+    # ComfyUI's compile node drops its guards on the options, which would freeze the first step's choice.
+    @torch_private.never_compiled
     def _scheduled(self, options: dict[str, Any]) -> Choice:
         step, layers = options.get(_STEP), list(self.settings.layers.values())
         if step is None:

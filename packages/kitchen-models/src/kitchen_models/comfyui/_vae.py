@@ -49,7 +49,7 @@ def _resnet_block(block: Any, x: Tensor, temb: Tensor | None = None, *carried: A
         or _layers.obstacle("fp16_conv3d", x)
         or not all(_norms.takes_silu(norm, block.swish) for norm in (block.norm1, block.norm2))
     ):
-        return type(block).forward(block, x, temb, *carried, **named)
+        return _layers.stock_forward(block, x, temb, *carried, **named)
     h = convolve(block.conv1, _norms.group_norm(block.norm1, x, True))
     h = _norms.group_norm(block.norm2, h, True)
     if block.in_channels != block.out_channels:
@@ -57,10 +57,10 @@ def _resnet_block(block: Any, x: Tensor, temb: Tensor | None = None, *carried: A
     return convolve(block.conv2, h, residual=x)
 
 
-def _upsample(module: Any, conv: nn.Module, x: Tensor, *carried: Any, **named: Any) -> Tensor:
+def _upsample(module: Any, conv: str, x: Tensor, *carried: Any, **named: Any) -> Tensor:
     if x.ndim != 4 or _layers.obstacle("fp16_conv3d", x):
-        return type(module).forward(module, x, *carried, **named)
-    return convolve(conv, x, upsample=True)
+        return _layers.stock_forward(module, x, *carried, **named)
+    return convolve(module.get_submodule(conv), x, upsample=True)
 
 
 def _doubles(module: Any) -> bool:
@@ -83,11 +83,11 @@ def _fuse(half: nn.Module) -> None:
     for module in half.modules():
         kind = f"{type(module).__module__}.{type(module).__name__}"
         if kind == f"{IMAGE}.ResnetBlock":
-            module.forward = partial(_resnet_block, module)
+            _layers.give_forward(module, _resnet_block)
         elif kind == f"{IMAGE}.Upsample" and module.with_conv and _doubles(module):
-            module.forward = partial(_upsample, module, module.conv)
+            _layers.give_forward(module, _upsample, "conv")
         elif _upsamples_first(module):
-            module.forward = partial(_upsample, module, module[1])
+            _layers.give_forward(module, _upsample, "1")
 
 
 def _halves(model: nn.Module) -> list[nn.Module]:
