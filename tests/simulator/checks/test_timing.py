@@ -3,8 +3,12 @@
 import json
 
 import pytest
+import torch
 
-from simulator.timing import CARDS, milliseconds, model
+import kitchen_core as ck
+from simulator import simulate
+from simulator.report import forced_kernels
+from simulator.timing import CARDS, calls, milliseconds, model
 from simulator.timing.calls import Call
 from simulator.timing.ours import refit, trace_ours
 
@@ -55,3 +59,18 @@ def test_a_report_of_a_slower_card_lowers_the_clock(tmp_path):
     (tmp_path / "report.json").write_text("[]")
     with pytest.raises(SystemExit, match="is not a file of `kitchen report`"):
         refit([tmp_path / "report.json"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["int8_linear/256x512x256", "int8_attention/1x256x128", "attention/1x256x128", "fp16_conv3d/32x3x18x18"],
+)
+def test_a_trace_takes_the_path_of_ordinary_data(text, monkeypatch):
+    """A trace reads zeros from every tensor. They must not send a kernel down a rare branch."""
+    call = Call.parse(text)
+    traced = max(trace_ours(CARD, call), key=lambda trace: trace.summary.matrix)
+    monkeypatch.setattr(calls, "_empty", lambda *shape, dtype=torch.bfloat16: torch.randn(shape).to(dtype))
+    with simulate("gfx1201", multiprocessors=CARD.wgps) as machine, forced_kernels():
+        call(ck)
+    (ran,) = (launch.counts for launch in machine.launches if launch.kernel == traced.kernel)
+    assert traced.summary.vector / traced.summary.matrix == pytest.approx(ran.vector / ran.matrix, rel=0.1)

@@ -10,7 +10,7 @@ namespace kitchen::attention {
 class ApartKeys {
  public:
   KITCHEN_DEVICE ApartKeys(const int* lists, i64 head)
-      : own_(lists ? lists[head * kMostApart + opaque(lane_index())] : -1) {}
+      : own_(lists ? lists[head * kMostApart + opaque(lane_index())] - 1 : -1) {}
 
   // Sets of entries, as bits.
   KITCHEN_DEVICE u32 all() const { return ballot(own_ >= 0); }

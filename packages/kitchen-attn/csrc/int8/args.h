@@ -73,7 +73,7 @@ struct Statistics {
 
 // Of each key head, kMostApart of each.
 struct Apart {
-  int* keys;  // in ascending order, then -1
+  int* keys;  // counted from 1, in ascending order, then 0
   float* scales;
   i8* codes;    // a tile: key i is row i plus row kMostApart + i divided by kFineCodes
   u16* values;  // bf16

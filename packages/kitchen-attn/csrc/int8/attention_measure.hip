@@ -129,7 +129,7 @@ KITCHEN_DEVICE void list_apart(const MeasureArgs& args, i64 head, const Choice& 
   int rank = 0;
   for (int other = 0; other < choice.count; ++other)
     rank += int(shuffle(choice.own_key, other)) < choice.own_key;
-  out.keys[head * kMostApart + (choice.own_key < 0 ? lane_index() : rank)] = choice.own_key;
+  out.keys[head * kMostApart + (choice.own_key < 0 ? lane_index() : rank)] = choice.own_key + 1;
   out.scales[head * kMostApart + lane_index()] = 0;
 }
 

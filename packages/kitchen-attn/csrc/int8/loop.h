@@ -8,6 +8,9 @@
 //   tile(position)                     which; the same in every lane
 //   keys(tile), values(tile), scales(tile)
 //   weigh(sums, scales, tile, take)    calls take(weights), unless the tile is to be left out
+//
+// With 32 rows a wave, each read of a tile would serve twice. At D = 128 that takes over 256 registers even
+// with Q in shared memory, leaves room for half the waves, and is modelled 4% slower on RDNA4.
 #pragma once
 
 #include "int8/average.h"

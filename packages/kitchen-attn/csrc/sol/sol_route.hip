@@ -29,7 +29,7 @@ class Router {
     const u32 groups = ceil_div(args.q_blocks, kRouteRows);
     head_ = group / groups;
     first_ = group % groups * kRouteRows;
-    own_apart_ = args.apart_keys[head_ * kMostApart + lane_index()];
+    own_apart_ = args.apart_keys[head_ * kMostApart + lane_index()] - 1;
     const float* variance = args.variance + head_ * args.dim;
 #pragma unroll
     for (int r = 0; r < kRouteRows; ++r) {

@@ -13,7 +13,7 @@ def _apart_sets(keep: Tensor, workspace: _launch.Workspace) -> Tensor:
     """For each query block, a bit for each key that was set apart from a block which it keeps."""
     start = workspace[1][SLOTS.index("apart_keys")]
     keys = workspace[0][start : start + 4 * MOST_APART * len(keep)].view(torch.int32).view(-1, 1, MOST_APART)
-    kept = keep.take_along_dim(keys.clamp_min(0).long() // BLOCK, 2) & (keys >= 0)
+    kept = keep.take_along_dim((keys - 1).clamp_min(0).long() // BLOCK, 2) & (keys > 0)
     return (kept.int() << torch.arange(MOST_APART, dtype=torch.int32, device=keep.device)).sum(
         2, dtype=torch.int32
     )

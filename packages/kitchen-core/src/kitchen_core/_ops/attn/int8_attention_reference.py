@@ -77,7 +77,7 @@ def _quantize_item(out: Operands, q: Tensor, k: Tensor, v: Tensor, score_scale: 
             x.take_along_dim(listed[..., None], 1).masked_fill(used[..., None] == 0, 0)
             for x in (centred, values)
         )
-        out.apart_keys[at], out.apart_v[at] = listed.masked_fill(used == 0, -1), apart_v
+        out.apart_keys[at], out.apart_v[at] = (listed + 1) * used, apart_v
         out.apart_k[at], out.apart_scale[at] = tiles.pack_apart_keys(apart_k)
 
         counted = weighed & ~apart
@@ -94,7 +94,7 @@ def _keys_and_values(operands: Operands, at: tuple[int, slice]) -> tuple[Tensor,
     """With the keys that are set apart back in their places."""
     k = tiles.unpack_keys(operands.k[at], operands.k_scale[at])
     v = tiles.unpack_values(operands.v[at], operands.v_scale[at])
-    listed = operands.apart_keys[at].long()
+    listed = operands.apart_keys[at].long() - 1
     # Unused entries go to a spare last row.
     places = torch.where(listed < 0, k.shape[1], listed)[..., None].expand(-1, -1, k.shape[2])
     k = pad(k, (0, 0, 0, 1)).scatter_(
