@@ -41,8 +41,8 @@ BUDGETS = {
     "gemm_*/*_3": Budget(vgprs=160, lds_bytes=32768, waves_per_simd=4),
     "gemm_*/*_4": Budget(vgprs=256, lds_bytes=65536, waves_per_simd=4),
     "gemm_wide/*": Budget(vgprs=192, lds_bytes=65536, waves_per_simd=8),
-    "gemv_packed/*": Budget(vgprs=96, lds_bytes=0, waves_per_simd=10),
-    "widen/*": Budget(vgprs=28, lds_bytes=0, waves_per_simd=16),
+    "gemv_packed/*": Budget(vgprs=88, lds_bytes=0, waves_per_simd=10),
+    "widen/*": Budget(vgprs=24, lds_bytes=0, waves_per_simd=16),
     "gemv_i8/*": Budget(vgprs=48, lds_bytes=0, waves_per_simd=16),
     # kitchen-attn: INT8 attention.
     "attention/attend_64x*": Budget(vgprs=160, lds_bytes=8192, waves_per_simd=6),
