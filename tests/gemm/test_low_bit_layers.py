@@ -89,6 +89,19 @@ def test_a_large_weight_goes_in_pieces_to_the_same_result(packing, backend, monk
         assert nrmse(ours.cpu(), expected) < 1e-4
 
 
+def test_a_corrected_weight_goes_in_pieces_too(backend, monkeypatch):
+    x, weight = (
+        torch.randn(3, 256).bfloat16(),
+        levels(4, 300, 256) | {"correction": torch.randn(16, 300) / 50},
+    )
+    whole = backend.run(ck.w4a8_int8_linear, x, **weight)
+    monkeypatch.setattr(packed_layer, "SCRATCH_BYTES", 5 * 256 * 256)
+    with backend.running() as calls:
+        pieces = ck.w4a8_int8_linear(backend.place(x), **backend.place(weight))
+    assert [len(call.args[0]) for call in calls if call.op.name == "expand_packed"] == [256, 44]
+    assert same_bits(pieces.cpu(), whole)
+
+
 @pytest.mark.parametrize("rows", [2, 9])
 @pytest.mark.parametrize("packing", ["nvfp4", "svdquant"])
 @pytest.mark.parametrize("recode", [False, True])
@@ -143,6 +156,12 @@ AWQ = random_weight("awq", 8, 256)
         (lambda: ck.gemv_awq_w4a16(X, AWQ.data, AWQ.scales.T, AWQ.extra), r"wscales is of shape \(8, 4\)"),
         (lambda: ck.convrot_w4a4_linear(X, AWQ.data, X[0, :8], linear_dtype="fp8"), "linear_dtype is 'fp8'"),
         (lambda: ck.w4a8_int8_linear(X, **levels(4, 8, 256), mma_packed=True), "mma_packed is True"),
+        (lambda: ck.gemv_awq_w4a16(X, AWQ.data, AWQ.scales, AWQ.extra, recode="no"), "recode is 'no'"),
+        (lambda: ck.gguf_linear(X, random_weight("Q4_K", 8, 256).data, 12, recode="no"), "recode is 'no'"),
+        (
+            lambda: ck.scaled_mm_svdquant_w4a4(AWQ.data, AWQ.data, AWQ.scales, AWQ.scales, X, X[0, :8]),
+            "lora_up is of shape .* 2-dimensional",
+        ),
         (lambda: ck.quantize_svdquant_w4a4(X, X[0], X), r"lora_down is of shape \(2, 256\)"),
     ],
 )

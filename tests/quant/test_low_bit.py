@@ -111,6 +111,16 @@ def test_heavy_tails_get_a_codebook_of_their_own(backend):
     )
 
 
+def test_a_given_codebook_may_be_in_any_order(backend):
+    x, codebook = torch.randn(4, 256), torch.linspace(-1, 1, 16)
+    ordered, shuffled = (
+        backend.run(ck.quantize_w4a8_int8_weight, x, codebook_tensor=each)
+        for each in (codebook, codebook.flip(0))
+    )
+    assert same_bits(shuffled[0], ordered[0])
+    assert same_bits(shuffled[4], codebook)
+
+
 def test_an_asymmetric_weight_has_a_correction():
     x = torch.randn(16, 256) + 1
     ours, expected = (
@@ -209,6 +219,13 @@ X, BYTES = torch.zeros(2, 256), torch.zeros(2, 128, dtype=torch.uint8)
             "qdata is of shape",
         ),
         (lambda: ck.from_blocked(BYTES, 2, 4), "blocked_matrix is of shape"),
+        (lambda: ck.from_blocked(BYTES, 2.0, 4), "num_rows is 2.0; it must be an integer"),
+        (lambda: ck.quantize_w4a8_int8_weight(X, bits=4.0), "bits is 4.0; it must be 3, 4, 5 or 6"),
+        (
+            lambda: ck.quantize_w4a8_int8_weight(X, codebook=X[0, :16]),
+            "codebook is a tensor.* codebook_tensor",
+        ),
+        (lambda: ck.dequantize_int8_embedding(X.char(), T, X[0].long(), None, 0), "group_size is None"),
     ],
 )
 def test_bad_arguments(call, message):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import kitchen_core as ck
-from kitchen_core._sdk import FLOATS, PACKINGS, Int8Input, Packed, int8_product, recorrected
+from kitchen_core._sdk import FLOATS, PACKINGS, Int8Input, Packed
 from kitchen_models._errors import RefusedError
 from kitchen_models._formats.fields import rotation_group, whole_number
 from kitchen_models._formats.int8 import group_for
@@ -109,10 +109,7 @@ class Levels(IntegerFormat):
         return math.inf if _CORRECTION in weight.extras else super().bound(weight)
 
     def int8_product(self, weight: QuantizedWeight, x: Int8Input, *terms: Any, **more: Any) -> Tensor:
-        if _CORRECTION not in weight.extras:
-            return super().int8_product(weight, x, *terms, **more)
-        codes = recorrected(self.packed(weight), weight.extras[_ROWS], weight.extras[_CORRECTION])
-        return int8_product(x, *codes, *terms, **more)
+        return super().int8_product(weight, x, *terms, correction=weight.extras.get(_CORRECTION), **more)
 
     def _made(self, values: Tensor, group: int, rotation: int, **settings: Any) -> QuantizedWeight:
         parts = ck.quantize_w4a8_int8_weight(values, group, rotation, bits=self.bits, **settings)

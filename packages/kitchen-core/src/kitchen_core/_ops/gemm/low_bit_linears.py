@@ -13,7 +13,7 @@ from kitchen_core._engine.functions import public
 from kitchen_core._engine.replay import replayed
 from kitchen_core._ops.common import codes, forms
 from kitchen_core._ops.gemm.fp16_linear import FP16_LINEAR
-from kitchen_core._ops.gemm.int8_layer import int8_product, quantize_input
+from kitchen_core._ops.gemm.int8_layer import quantize_input
 from kitchen_core._ops.gemm.low_bit_products import INT4_GEMM, PACKED_GEMV, SCALED_HALVES, Gemv
 from kitchen_core._ops.gemm.packed_layer import has_few_rows, packed_int8_product, packed_linear
 from kitchen_core._ops.gemm.terms import check_output_terms, fitted_terms
@@ -44,6 +44,7 @@ def gguf_linear(
     `recode` runs the layer as ConvRot INT8, which quantizes x, unless x has at most 8 rows.
     """
     (x,), weight = forms.autocast(x), dequantizers.gguf_weight("gguf_linear", blocks, ggml_type)
+    checks.one_of("gguf_linear", "recode", recode, (False, True))
     _check_layer("gguf_linear", x, None, weight, getattr(x, "dtype", FLOATS[0]), bias)
     return packed_linear(x, weight, bias, x.dtype, recode)
 
@@ -65,6 +66,7 @@ def gemv_awq_w4a16(
     """
     weight = Packed(qweight, "awq", wscales, wzeros, checks.plain(group_size))
     check_packed("gemv_awq_w4a16", weight, ("qweight", "wscales", "wzeros"))
+    checks.one_of("gemv_awq_w4a16", "recode", recode, (False, True))
     _check_layer("gemv_awq_w4a16", x, None, weight, wscales.dtype, bias)
     return packed_linear(x, weight, bias, wscales.dtype, recode)
 
@@ -134,12 +136,11 @@ def w4a8_int8_linear(
     call = Activation(x, act, forms.as_float(input_act_weight), eps, None, rotation)
     QUANTIZE_ACTIVATION.check(name, *call)
     check_has_weight(name, call)
-    bias, *gated = fitted_terms(x, bias, residual, residual_scale)
-    _check_layer(name, x, call.width, weight, out_dtype, bias, *gated)
-    if correction is None:
-        return packed_int8_product(quantize_input(call), weight, s_channel, bias, out_dtype, *gated)
-    recoded = dequantizers.recorrected(weight, s_channel, correction)
-    return int8_product(quantize_input(call), *recoded, bias, out_dtype, *gated)
+    bias, residual, gate = fitted_terms(x, bias, residual, residual_scale)
+    _check_layer(name, x, call.width, weight, out_dtype, bias, residual, gate)
+    return packed_int8_product(
+        quantize_input(call), weight, s_channel, bias, out_dtype, residual, gate, correction=correction
+    )
 
 
 def _scaled_mm(
@@ -268,7 +269,8 @@ def scaled_mm_svdquant_w4a4(
     check_packed(name, left, ("act", "ascales"))
     check_packed(name, right, ("wgt", "wscales"))
     checks.tensor(name, "wgt", wgt, BYTES, shape=(len(wgt), act.shape[1]), device=act.device)
-    checks.tensor(name, "lora_up", lora_up, FLOATS, shape=(len(wgt), *lora_up.shape[-1:]), device=act.device)
+    checks.tensor(name, "lora_up", lora_up, FLOATS, ndim=2, device=act.device)
+    checks.tensor(name, "lora_up", lora_up, FLOATS, shape=(len(wgt), lora_up.shape[1]))
     checks.tensor(
         name, "lora_act_in", lora_act_in, FLOATS, shape=(len(act), lora_up.shape[1]), device=act.device
     )

@@ -11,7 +11,7 @@ from kitchen_core._ops.gemm.fp16_linear import FP16_LINEAR
 from kitchen_core._ops.gemm.int8_layer import Int8Input, int8_product, quantize_input
 from kitchen_core._ops.gemm.low_bit_products import FEW_ROWS, PACKED_GEMV, Gemv
 from kitchen_core._ops.quant.activation import Activation
-from kitchen_core._ops.quant.dequantizers import expand
+from kitchen_core._ops.quant.dequantizers import expand, recorrected
 from kitchen_core._ops.quant.expansion import RECODE
 from kitchen_core._ops.quant.packing import Packed
 
@@ -64,9 +64,10 @@ def packed_int8_product(
     residual: Tensor | None = None,
     gate: Tensor | None = None,
     low_rank: tuple[Tensor, Tensor] | None = None,
+    correction: Tensor | None = None,
 ) -> Tensor:
-    """`int8_product`. A format of integers has `row_scales`, and one of floats is recoded."""
-    if weight.is_integer and low_rank is None and has_few_rows(x.codes):
+    """`int8_product`. A format of integers has `row_scales`. Any other, or a `correction`, is recoded."""
+    if weight.is_integer and low_rank is None and correction is None and has_few_rows(x.codes):
         call = Gemv(
             x.codes, "tiled" if x.tiled else "int8", x.scales, row_scales, bias, dtype, residual, gate
         )
@@ -75,12 +76,15 @@ def packed_int8_product(
     def product(piece: Packed, own: Callable[..., Any]) -> Tensor:
         if row_scales is None:
             codes, scales = replayed(RECODE, *piece, x.group_size)
+        elif correction is not None:
+            codes, scales = recorrected(piece, own(row_scales.reshape(-1)), own(correction))
         else:
             codes, scales = expand(piece, torch.int8), own(row_scales.reshape(-1))
         adapter = None if low_rank is None else (low_rank[0], own(low_rank[1], 0))
         return int8_product(x, codes, scales, own(bias), dtype, own(residual), own(gate), adapter)
 
-    return _in_pieces(weight, 1, product)
+    # A correction is added in fp32, beside the codes.
+    return _in_pieces(weight, 1 if correction is None else 5, product)
 
 
 def packed_linear(

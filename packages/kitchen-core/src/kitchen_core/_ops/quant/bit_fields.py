@@ -72,6 +72,10 @@ def to_blocked(input_matrix: Tensor, flatten: bool = True) -> Tensor:
 def from_blocked(blocked_matrix: Tensor, num_rows: int, num_cols: int) -> Tensor:
     """Undo `to_blocked`."""
     blocked = _as_integers("from_blocked", "blocked_matrix", blocked_matrix)
+    num_rows, num_cols = checks.plain((num_rows, num_cols))
+    for argument, count in (("num_rows", num_rows), ("num_cols", num_cols)):
+        if not isinstance(count, (int, torch.SymInt)) or count < 0:
+            checks.refuse("from_blocked", argument, repr(count), "an integer of at least 0")
     rows, columns = round_up(num_rows, 128), round_up(num_cols, 4)
     if blocked.numel() != rows * columns:
         allowed = f"of {rows} x {columns} elements"

@@ -58,7 +58,7 @@ def _nvfp4(outputs: tuple[Tensor, Tensor], x: Tensor, whole: Tensor, hi_first: b
         scales.copy_(wanted.clamp(-448, 448).to(E4M3).view(torch.uint8).masked_fill(wanted.isnan(), 0x7F))
         steps = (whole * scales.view(E4M3).float())[..., None]
         y = blocks / steps
-        size = y.abs()
+        size = y.abs().contiguous()
         # A tie goes to the even code.
         nibbles = torch.bucketize(size, size.new_tensor([0.25, 1.25, 2.5, 5.0]), out_int32=True)
         nibbles += torch.bucketize(size, size.new_tensor([0.75, 1.75, 3.5]), out_int32=True, right=True)

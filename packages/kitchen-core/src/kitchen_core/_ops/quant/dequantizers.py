@@ -186,6 +186,7 @@ def dequantize_int8_embedding(
     checks.tensor(name, "q", q, (torch.int8,), ndim=2)
     checks.tensor(name, "indices", indices, _INDICES, device=q.device)
     checks.tensor(name, "scale", scale, FLOATS, device=q.device)
+    checks.finite(name, "group_size", group_size, at_least=0)
     count, width = q.shape
     if scale.numel() not in (1, count):
         checks.refuse(name, "scale", f"of shape {tuple(scale.shape)}", f"of 1 or {count} elements")

@@ -19,7 +19,8 @@ from kitchen_core._ops.quant.packing import E4M3, LEVELS, PACKINGS, check_codebo
 def _check(name: str, *args: Any) -> None:
     call = Levels(*args)
     checks.tensor(name, "weight", call.weight, FLOATS, ndim=2)
-    checks.one_of(name, "bits", call.bits, tuple(LEVELS.values()))
+    if isinstance(call.bits, float) or call.bits not in LEVELS.values():
+        checks.refuse(name, "bits", repr(call.bits), checks.either(LEVELS.values()))
     packing, depth = f"w{call.bits}a8", call.weight.shape[1]
     if depth % (unit := PACKINGS[packing][0]):
         allowed = f"a multiple of {unit} wide at {call.bits} bits"
@@ -87,6 +88,8 @@ def quantize_w4a8_int8_weight(
     """
     name = QUANTIZE_LEVELS.name
     bits, group, rotation = checks.plain((bits, group_size, convrot_groupsize))
+    if isinstance(codebook, Tensor):
+        checks.refuse(name, "codebook", "a tensor", "True or False: the levels go in codebook_tensor")
     has_codebook = bool(codebook and symmetric and bits in (3, 4))
     given = codebook_tensor if has_codebook or bits != 4 else None
     given = given.to(weight.device) if isinstance(given, Tensor) and isinstance(weight, Tensor) else given

@@ -36,9 +36,9 @@ class Levels(NamedTuple):
 
 
 def write_codebook(out: Tensor, call: Levels) -> None:
-    """The one that was given, or the standard one, or for heavy tails a fit. Choosing waits for the GPU."""
+    """The given one in order, or the standard one, or for heavy tails a fit. Choosing waits for the GPU."""
     if call.given_codebook is not None:
-        out.copy_(call.given_codebook)
+        out.copy_(call.given_codebook.sort().values)
         return
     out.copy_(torch.tensor(_STANDARD[call.bits], dtype=torch.float32, device="cpu"))
     if not call.weight.numel():
