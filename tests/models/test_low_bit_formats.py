@@ -16,7 +16,7 @@ from kitchen_models._linear import weight_of
 from measures import nrmse, same_bits
 from models.denoisers import DENOISERS, cast
 from models.low_bit_files import FORMATS, WRITTEN, descriptor, state_in, stored
-from models.tiny import denoise, offload, op_counts
+from models.tiny import denoise, diffusers, offload, op_counts
 
 peer = pytest.importorskip("comfy_kitchen.tensor")
 
@@ -204,6 +204,65 @@ def test_an_adapter_acts_unmerged_and_merged_and_comes_off_whole(tmp_path):
     after = model.state_dict()
     assert after.keys() == before.keys()
     assert all(same_bits(after[key], before[key]) for key in before)
+
+
+def test_fluxs_lora_loader_sees_the_true_shapes(tmp_path):
+    pytest.importorskip("peft")
+    model, floats, inputs, _ = mixed_flux(tmp_path)
+    layers = {name: m for name, m in model.named_modules() if isinstance(m, km.QuantizedLinear)}
+    lora = {}
+    for name, layer in layers.items():
+        lora[f"transformer.{name}.lora_A.weight"] = torch.randn(2, layer.in_features) / 20
+        lora[f"transformer.{name}.lora_B.weight"] = torch.randn(layer.out_features, 2) / 4
+    plain = denoise(floats, inputs)
+    for target in (floats, model):
+        pipe = diffusers.FluxPipeline(*[None] * 6, transformer=target)
+        for adapter in ("first", "second"):
+            pipe.load_lora_weights(dict(lora), adapter_name=adapter)
+    assert all(model.get_submodule(name).base_layer is layer for name, layer in layers.items())
+    expected = denoise(floats, inputs)
+    assert nrmse(denoise(model, inputs), expected) < nrmse(plain, expected) / 4
+
+
+@pytest.mark.parametrize("k", [70, 71, 256])
+def test_a_merge_takes_any_width_and_keeps_float_activations(k, tmp_path):
+    peft = pytest.importorskip("peft")
+    tensors = as_the_peer_stores("nvfp4", torch.randn(21, k))[1]
+    tensors["comfy_quant"] = descriptor(format="nvfp4", full_precision_matrix_mult=True)
+    layer, x = loaded(tmp_path, tensors, 21, k), torch.randn(9, k)
+    config = peft.LoraConfig(r=4, lora_alpha=40, target_modules=["0"], init_lora_weights=False)
+    wrapper = peft.inject_adapter_in_model(config, nn.Sequential(layer))[0]
+    expected = wrapper(x)
+    wrapper.merge()
+    assert layer.full_precision
+    assert nrmse(wrapper(x), expected) < 0.015
+
+
+@pytest.mark.parametrize("name", ["gguf", "nvfp4", "awq", "w4a8"])
+@torch.no_grad()
+def test_t5_does_not_cast_its_activations_to_unsigned_codes(name, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.UMT5Config(vocab_size=8, d_model=64, d_kv=32, d_ff=64, num_layers=1, num_heads=2)
+    model, tokens = transformers.UMT5EncoderModel(config).eval(), torch.arange(8)[None]
+    expected = model(tokens)[0]
+    state = state_in(model, lambda layer: "Dense" in layer and name)
+    save_file(
+        {key: (t.view(torch.uint8) if t.dtype == torch.int8 else t).clone() for key, t in state.items()},
+        tmp_path / "t5",
+    )
+    kept = [layer.rpartition(".")[2] for layer in km.load(model, tmp_path / "t5").kept]
+    assert kept == (["wo"] if name in ("gguf", "nvfp4") else [])
+    assert nrmse(model(tokens)[0], expected) < 0.15
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp8"])
+def test_a_run_of_rows_unswizzles_only_its_own_scales(name, tmp_path, monkeypatch):
+    weight, seen = weight_of(loaded(tmp_path, stored(name, torch.randn(608, 64)), 608, 64)), []
+    stock = ck.from_blocked
+    monkeypatch.setattr(ck, "from_blocked", lambda t, *shape: seen.append(len(t)) or stock(t, *shape))
+    for rows in (slice(0, 5), slice(250, 260), slice(600, 700)):
+        assert torch.equal(pick_rows(weight, rows).dequantize(), weight.dequantize()[rows])
+    assert seen == [128, 256, 128]
 
 
 def test_a_mixed_model_is_saved_inspected_and_converted(tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -23,6 +24,7 @@ class _BlockFloats(FloatFormat):
     """A block has `padding` values."""
 
     row_axes = MappingProxyType({"weight": 0, _BLOCKS: 0})
+    has_float_codes = True
     values_per_byte: int
 
     def _scale_shape(self, codes: Shape) -> tuple[int, int]:
@@ -76,6 +78,20 @@ class _BlockFloats(FloatFormat):
     def from_rows(self, name: str, rows: Tensor) -> Tensor:
         return ck.to_blocked(rows, flatten=False) if name == _BLOCKS else rows
 
+    def pick_rows(self, weight: QuantizedWeight, rows: Tensor | slice) -> QuantizedWeight:
+        """For a run of rows, only the bands of scales that hold them are unswizzled."""
+        start, stop, step = rows.indices(weight.shape[0]) if isinstance(rows, slice) else (0, 0, 0)
+        if step == 1 and start < stop:
+            first = start // 128 * 128
+            weight = replace(
+                weight,
+                codes=weight.codes[first:stop],
+                scale=weight.scale[first : round_up(stop, 128)],
+                logical_shape=(stop - first, weight.shape[1]),
+            )
+            rows = slice(start - first, None)
+        return super().pick_rows(weight, rows)
+
     def obstacle(self, shape: Shape) -> str | None:
         fits = not (shape[0] % self.padding or shape[1] % self.padding)
         return None if fits else f"{shape[0]} x {shape[1]} is not in multiples of {self.padding}"
@@ -118,7 +134,6 @@ class Mxfp8(_BlockFloats):
     labels = ("mxfp8",)
     tensors = MappingProxyType(dict.fromkeys((_BLOCKS, "input_scale"), ()))
     padding, values_per_byte = 32, 1
-    has_float_codes = True
 
     def check(self, parts: Mapping[str, Part], fields: Fields) -> Shape:
         return self._check_blocks(parts, (E4M3, torch.uint8), torch.float8_e8m0fnu)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+import kitchen_core as ck
 from kitchen_core._sdk import (
     FLOATS,
     Activation,
@@ -64,6 +65,8 @@ class PackedFormat(Format):
         for name, tensor in tensors.items():
             if name != "weight" and not tensor.is_meta and fault(tensor):
                 raise RefusedError(f"{name} holds a NaN or an infinity")
+        if not self.has_float_codes:
+            tensors = {**tensors, "weight": tensors["weight"].view(torch.int8)}
         return QuantizedWeight(format=self.name, logical_shape=shape, **self.unpack(tensors), **settings)
 
     def words(self, weight: QuantizedWeight) -> list[str]:
@@ -155,3 +158,11 @@ class FloatFormat(PackedFormat):
         if padding := packed.shape[1] - x.shape[-1]:
             x = functional.pad(x, (0, padding))
         return packed_linear(x, packed, bias, dtype, weight.recode)
+
+    def requantize(self, values: Tensor, old: QuantizedWeight, seed: int) -> QuantizedWeight:
+        """As INT8, to the nearest code: the old values are not on its grid, so no update is rounded away."""
+        group = rotation_for(values.shape[1])
+        if group == 1:
+            return QuantizedWeight(*ck.quantize_int8_rowwise(values), full_precision=old.full_precision)
+        codes, scale = ck.quantize_int8_convrot_weight(values, group)
+        return QuantizedWeight(codes, scale, group, full_precision=old.full_precision)

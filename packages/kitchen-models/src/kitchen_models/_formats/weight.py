@@ -80,7 +80,7 @@ class Format(ABC):
     tensors: Mapping[str, tuple[str, ...]]
     # Whether the same tensors may be rotated or not, so that a layer is unreadable without its descriptor.
     may_be_rotated = False
-    # Whether the codes' dtype is one that a model would cast its activations to.
+    # Whether the codes' dtype is one that a model would cast its activations to: any but int8.
     has_float_codes = False
     # The op that multiplies by it.
     product = "int8_gemm"
@@ -188,7 +188,7 @@ class Format(ABC):
         raise NotImplementedError
 
     def requantize(self, values: Tensor, old: QuantizedWeight, seed: int) -> QuantizedWeight | None:
-        """fp32 values in just the form that `old` has, rounded stochastically. None if Kitchen cannot."""
+        """fp32 values in `old`'s form, rounded stochastically. Failing that, as INT8 or None."""
         return None
 
     def uses_kernels(self, device: torch.device) -> bool:
