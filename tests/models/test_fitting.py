@@ -55,7 +55,8 @@ def test_the_choice_is_near_the_best_of_all():
         )
 
 
-def test_a_file_that_fits_is_left_as_it_is(source, tmp_path):
+def test_a_file_that_fits_is_left_as_it_is(source, tmp_path, monkeypatch):
+    monkeypatch.setattr(fitting, "choices", lambda *_: pytest.fail("it was measured"))
     assert all(layer.error is None for layer in km.convert_checkpoint(source, tmp_path / "out", fit="1 MiB"))
 
 

@@ -1,5 +1,6 @@
 """GGUF files that the gguf package wrote, and the layers that diffusers loads from them."""
 
+import copy
 import struct
 import tracemalloc
 
@@ -11,8 +12,8 @@ import kitchen_models as km
 from kitchen_core._cli import main
 from low_bit import GGUF_IDS, gguf_values, random_weight
 from measures import nrmse
-from models.low_bit_files import write_gguf
-from models.tiny import denoise, diffusers, op_counts, wan, wan_inputs
+from models.low_bit_files import gguf, write_gguf
+from models.tiny import denoise, diffusers, flux, op_counts, wan, wan_inputs
 
 
 def test_every_type_reads_as_the_gguf_package_decodes_it(tmp_path, capsys):
@@ -92,6 +93,45 @@ def test_optimize_takes_over_what_diffusers_loaded(tmp_path, backend):
         found = denoise(model.to(backend.device), backend.place(inputs))
     assert nrmse(found.cpu(), expected) < 0.015
     assert op_counts(calls)["recode_packed"] == 20
+
+
+def test_a_model_that_was_taken_over_is_copied_saved_and_cast(tmp_path):
+    stock, inputs = flux()
+    stock.x_embedder, inputs["hidden_states"] = nn.Linear(32, 64), torch.randn(1, 20, 32)
+    stock.register_to_config(in_channels=32, out_channels=4)
+    stock.save_config(tmp_path)
+    tensors = {
+        key: (value, "BF16" if "to_q" in key else "Q8_0") if value.shape[1:] in ((32,), (64,)) else value
+        for key, value in stock.state_dict().items()
+    }
+    model = type(stock).from_single_file(
+        str(write_gguf(tmp_path / "flux.gguf", tensors)),
+        config=str(tmp_path),
+        quantization_config=diffusers.GGUFQuantizationConfig(compute_dtype=torch.float32),
+    )
+    expected = denoise(model, inputs)
+    changed = km.optimize(model, attention=None, exclude="*").changed
+    assert changed["x_embedder"] == "dequantized: a Control LoRA widens its weight"
+    assert changed["transformer_blocks.0.attn.to_q"] == "floats, as in its file"
+    assert changed["transformer_blocks.0.attn.to_k"] == "gguf-Q8_0"
+    model.save_pretrained(tmp_path / "folder")
+    for each in (model, copy.deepcopy(model), type(stock).from_pretrained(tmp_path / "folder")):
+        assert nrmse(denoise(each, inputs), expected) < 1e-3
+    assert model.to(torch.bfloat16).transformer_blocks[0].attn.to_k.compute_dtype == torch.bfloat16
+
+
+def test_a_split_file_is_read_whole_or_refused(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "test", split_max_tensors=1)
+    for name in "ab":
+        writer.add_tensor(name, torch.ones(4).numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    with km.Checkpoint(first := tmp_path / "m-00001-of-00002.gguf") as file:
+        assert list(file) == ["a", "b"]
+    with pytest.raises(km.CheckpointError, match=r"renamed\.gguf is one of 2 shards"):
+        km.Checkpoint(first.rename(tmp_path / "renamed.gguf"))
 
 
 def test_convert_leaves_nothing_that_comfyui_cannot_read(tmp_path):

@@ -82,6 +82,11 @@ class Container:
             self.quantization_headers.append(text)
         self.metadata.update({name: value for name, value in metadata.items() if name not in self.metadata})
         self.is_gguf |= isinstance(handle, gguf.File)
+        if isinstance(handle, gguf.File) and handle.shards > len(self.files):
+            raise CheckpointError(
+                f"{file} is one of {handle.shards} shards. Put them in one folder, with names that end "
+                f"as in -00001-of-{handle.shards:05}.gguf"
+            )
         for key, info in (
             handle.tensors.items() if isinstance(handle, gguf.File) else _tensors_of(file, handle)
         ):

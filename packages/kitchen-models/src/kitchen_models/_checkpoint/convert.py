@@ -151,6 +151,8 @@ def _fitted(
         kept = _outline(old, None) if key in widened else old
         return fitting.choices(old.dequantize() if isinstance(old, QuantizedWeight) else old, kept)
 
+    if file_size({}) <= size:
+        return {}
     smallest = file_size({key: fitting.smallest(tuple(before[key].shape)) for key in keys})
     if size < smallest:
         raise CheckpointError(

@@ -61,8 +61,6 @@ def choose(
     def formats(spare: int) -> dict[str, Format | None]:
         return {key: choice.value for key, choice in allocate(table, spare).items() if choice.value}
 
-    if file_size({}) <= size:
-        return {}
     spare = size - file_size(formats(0))
     while (excess := file_size(chosen := formats(max(spare, 0))) - size) > 0 and spare > 0:
         spare -= max(excess, spare // 1000)

@@ -145,6 +145,9 @@ class File:
             self._file.close()
             raise
         self._metadata = {name: value for name, value in values.items() if isinstance(value, str)}
+        count = values.get("split.count")
+        # How many files its model was split into.
+        self.shards = count if type(count) is int else 1
 
     def _add(self, name: str, stored: _Stored) -> None:
         shape, block = stored.shape, GGUF_TYPES.get(stored.ggml_type)
