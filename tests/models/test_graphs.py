@@ -2,10 +2,12 @@
 
 import copy
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -20,20 +22,21 @@ from models.tiny import denoise
 class Graph(TorchDispatchMode):
     """It keeps the very tensors, and runs none of the model's Python again."""
 
-    def __init__(self):
+    def __init__(self, cuda):
         super().__init__()
-        self.calls = []
+        self.cuda, self.calls = cuda, []
 
     def __torch_dispatch__(self, func, _types, args=(), kwargs=None):
         if func is torch.ops.aten._local_scalar_dense.default:
-            raise RuntimeError("operation not permitted when stream is capturing")
+            assert self.cuda.sync_mode == "error", "the driver would refuse the whole capture"
+            raise RuntimeError("called a synchronizing CUDA operation")
         self.calls.append((func, args, kwargs or {}, out := func(*args, **kwargs or {})))
         return out
 
     def replay(self):
         for func, args, kwargs, out in self.calls:
             for old, new in zip(tree_leaves(out), tree_leaves(func(*args, **kwargs)), strict=True):
-                if old is not None and old.data_ptr() != new.data_ptr():
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
 
 
@@ -42,9 +45,18 @@ def device(request, monkeypatch):
     if "gpu" in request.config.getoption("--backends"):
         return "cuda"
     monkeypatch.setattr(graphs, "_is_on_gpu", lambda _: True)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    monkeypatch.setattr(torch.cuda, "graph", lambda graph: graph)
-    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    cuda = SimpleNamespace(sync_mode=0)
+    for name, emulated in {
+        "CUDAGraph": lambda: Graph(cuda),
+        "graph": lambda graph, **_: graph,
+        "device": nullcontext,
+        "Stream": lambda _: None,
+        "current_stream": lambda: None,
+        "set_stream": lambda _: None,
+        "get_sync_debug_mode": lambda: cuda.sync_mode,
+        "set_sync_debug_mode": lambda mode: setattr(cuda, "sync_mode", mode),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, emulated)
     return "cpu"
 
 
@@ -117,8 +129,94 @@ def test_a_model_that_cannot_be_captured_runs_as_before(device, monkeypatch):
         "get_time_embed",
         lambda unet, sample, timestep: embed(unet, sample, timestep.max().item()),
     )
+    stream = torch.cuda.current_stream()
     with pytest.warns(match="cannot be captured"):
         assert_same_steps(plain, model, inputs, 4)
+    assert (torch.cuda.current_stream(), torch.cuda.get_sync_debug_mode()) == (stream, 0)
+    assert torch.randn(1, device=device).isfinite()
+
+
+def replaying(forward, **attributes):
+    model = type(forward.__name__, (nn.Module,), {"forward": forward, **attributes})()
+    km.optimize(model, linears=None, graph=True)
+    return model
+
+
+def captures(model):
+    return sum(known is not None for known in model.forward.args[1].known.values())
+
+
+@torch.no_grad()
+def test_a_model_that_counts_its_calls_goes_on_counting(device):
+    def counts(self, x):
+        self.calls += 1
+        return x * self.calls
+
+    model = replaying(counts, calls=0)
+    with pytest.warns(match="each call changes its attributes"):
+        assert [model(torch.ones(1, device=device)).item() for _ in range(5)] == [1, 2, 3, 4, 5]
+
+
+@torch.no_grad()
+def test_no_graph_outlives_a_table_that_the_model_replaces(device):
+    def keeps_a_table(self, x):
+        if len(self.table) != len(x):
+            # As the next owner of its memory would.
+            self.table.zero_()
+            self.table = torch.ones_like(x)
+        return x * self.table
+
+    model = replaying(keeps_a_table, table=torch.empty(0, device=device))
+    for size in (1, 2, 2, 2, 1, 2, 2, 2):
+        assert model(torch.ones(size, device=device)).tolist() == [1] * size
+    assert captures(model) == 1
+
+
+@torch.no_grad()
+def test_a_scale_that_is_applied_and_undone_is_no_change(device):
+    def scales(self, x, scale):
+        self.scaling["default"] *= scale
+        out = x * self.scaling["default"]
+        self.scaling["default"] /= scale
+        return out
+
+    model = replaying(scales)
+    model.scaling = {"default": 3.0}
+    assert [model(torch.ones(1, device=device), s).item() for s in (2, 4, 2, 4, 2)] == [6, 12, 6, 12, 6]
+    assert captures(model) == 2
+
+
+@torch.no_grad()
+def test_no_result_is_shared_between_calls_or_lost(device):
+    def wraps(_, x):
+        return SimpleNamespace(sample=2 * x)
+
+    def stores(_, x, cache):
+        cache["key"] = 2 * x
+
+    steps, caches = torch.arange(4.0, device=device), [{} for _ in range(4)]
+    wrapping, storing = replaying(wraps), replaying(stores)
+    with pytest.warns(match="an object of type SimpleNamespace"):
+        results = [wrapping(x) for x in steps]
+    with pytest.warns(match="a list or dict that it is given"):
+        list(map(storing, steps, caches))
+    assert [out.sample.item() for out in results] == [own["key"].item() for own in caches] == [0, 2, 4, 6]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_to_an_argument_reaches_the_caller(mode, device):
+    model = replaying(lambda _, x, cache: 2 * cache.add_(x))
+    with mode():
+        x, cache = torch.ones(1, device=device), torch.zeros(1, device=device)
+        assert [model(x, cache).item() for _ in range(4)] == [2, 4, 6, 8]
+    assert (cache.item(), captures(model)) == (4, 1)
+
+
+@torch.no_grad()
+def test_an_argument_that_prevents_a_graph_is_named(device):
+    model = replaying(lambda _, x, options: x * options.scale)
+    with pytest.warns(match="an argument is of type SimpleNamespace"):
+        assert model(torch.ones(1, device=device), SimpleNamespace(scale=3)).item() == 3
 
 
 def test_it_is_refused_where_attention_changes_with_the_step():
