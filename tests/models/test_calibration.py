@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import kitchen_core as ck
 import kitchen_models as km
 from kitchen_core._engine.recorder import recording
 from measures import nrmse, same_bits
+from models.denoisers import DENOISERS
 from models.tiny import denoise, diffusers, op_counts, wan, wan_inputs
 
 TOKENS, SHORT = 768, km.Attention(sparse_from=512)
@@ -100,6 +102,54 @@ def test_a_budget_below_int8s_error_makes_layers_exact():
     assert not calls
 
 
+def quietly(model, run):
+    return km.calibrate(model, run, 0.05, phases=2, attention=SHORT, progress=False)
+
+
+def test_time_keeps_its_direction_when_a_later_generation_starts_earlier():
+    model, x = Model(), inputs()
+    times = quietly(model, lambda: [model(x, time) for time in (951, 501, 1, 981, 501, 1)]).times
+    assert times == (981, 726, 1)
+
+
+def test_a_layer_that_raises_is_not_charged_for_later_calls_and_no_hook_stays():
+    model, x = Model(), inputs()
+
+    def recovers():
+        with pytest.raises(IndexError):
+            model(x[:1], 900)
+        functional.scaled_dot_product_attention(x[0], x[0], x[1])
+
+    with pytest.raises(ck.ArgumentError, match="no self-attention call"):
+        quietly(model, recovers)
+    with pytest.raises(IndexError):
+        quietly(model, lambda: model(x[:1], 900))
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+
+
+def test_a_compiled_model_gives_the_same_calibration():
+    model, x = Model(), inputs()
+    compiled = torch.compile(model, backend="eager")
+    expected = quietly(model, lambda: [model(x, time) for time in (900, 400)])
+    assert quietly(compiled, lambda: [compiled(x, time) for time in (900, 400)]) == expected
+
+
+def test_a_timestep_of_another_name_that_rises_has_phases():
+    model, given = DENOISERS["z-image"]()
+    steps = [given | {"t": torch.full((2,), time)} for time in (0.25, 0.75)]
+    settings = km.Attention(sparse_from=8)
+    attention = km.calibrate(
+        model, lambda: [denoise(model, step) for step in steps], 0.1, attention=settings, progress=False
+    )
+    assert attention.times == (0.25, 0.5, 0.75)
+    layers = {"layers.0.attention": ("dense", 1.0)}
+    km.optimize(model, linears=None, attention=replace(attention, layers=layers))
+    for sparse, step in enumerate(steps):
+        with recording() as calls:
+            denoise(model, step)
+        assert op_counts(calls)["sol_attn"] == sparse
+
+
 def test_a_fused_model_is_calibrated_unchanged_and_follows_the_file(tmp_path):
     model, given = wan(), wan_inputs(frames=2, side=24)
     km.optimize(model, linears=None)
@@ -124,6 +174,14 @@ def test_a_fused_model_is_calibrated_unchanged_and_follows_the_file(tmp_path):
     with recording() as calls:
         denoise(copy.deepcopy(model), given)
     assert op_counts(calls)["sol_attn"] == 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_layers_keep_their_order_when_another_tool_sorts_the_keys(encoding, tmp_path):
+    attention, path = km.Attention(layers={f"blocks.{n}": [n / 2] for n in range(12)}), tmp_path / "a.json"
+    attention.save(path)
+    path.write_text(json.dumps(json.loads(path.read_bytes()), sort_keys=True), encoding=encoding)
+    assert list(km.Attention.load(path).layers.items()) == list(attention.layers.items())
 
 
 def test_format_1_opens(tmp_path):
@@ -152,8 +210,15 @@ def test_format_1_opens(tmp_path):
         ('{"format": 1, "times": [1, 3, 2]}', "timesteps in order"),
         ('{"format": 1, "\\u001b[2J": 1}', r"\\x1b"),
         ("[" * 100_000, "recursion"),
+        ("[1]", "not a JSON object"),
+        ('{"format": 1, "taus": 1}', "a field is 'taus'; it must be 'tau', "),
+        ('{"format": 1, "tau": 1, "exact_tokens": 512}', r"exact_tokens is 512; it must be \[start, stop\]"),
+        ('{"format": 1, "tau": 1, "token_aug": 64.0}', "token_aug is 64.0"),
+        ('{"format": 1, "layers": [["a", ["Dense"]]]}', "a finite number, 'dense' or 'exact'"),
+        ('{"format": 1, "layers": [["a", [true]]]}', "is True"),
+        ('{"format": 1, "layers": [["a", [1]], ["a", [2]]]}', "a name of its own"),
     ],
-    ids=range(7),
+    ids=range(14),
 )
 def test_a_bad_file_gets_one_error(text, message, tmp_path):
     (tmp_path / "a.json").write_text(text)

@@ -1,12 +1,13 @@
 """Which attention a model is to use, and the file that holds a calibrated choice."""
 
 import json
+import math
 import os
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from kitchen_core._sdk import TOKEN_BUDGETS, checks
 from kitchen_models._checkpoint.destination import Destination
@@ -42,13 +43,13 @@ class Attention:
     times: Sequence[float] = ()
 
     def __post_init__(self) -> None:
-        if self.tau is not None:
-            checks.finite("Attention", "tau", self.tau)
+        if self.tau is not None and not _is_number(self.tau):
+            checks.refuse("Attention", "tau", f"{self.tau!r:.80}", "a finite number or None")
         if self.int8_from not in (None, "auto") and (type(self.int8_from) is not int or self.int8_from < 0):
             checks.refuse(
                 "Attention", "int8_from", repr(self.int8_from), "an integer of at least 0, 'auto' or None"
             )
-        for name in ("dense_steps", "sparse_from"):
+        for name in ("dense_steps", "sparse_from", "token_aug"):
             if type(value := getattr(self, name)) is not int or value < 0:
                 checks.refuse("Attention", name, repr(value), "an integer of at least 0")
         checks.one_of("Attention", "token_aug", self.token_aug, TOKEN_BUDGETS)
@@ -88,8 +89,9 @@ class Attention:
                     "Attention", f"layers[{name!r:.80}]", f"{choices!r:.80}", f"{self.phases} choices"
                 )
             for choice in choices:
-                if choice not in (DENSE, EXACT):
-                    checks.finite("Attention", f"a tau of layers[{name!r:.80}]", choice)
+                if choice not in (DENSE, EXACT) and not _is_number(choice):
+                    allowed = f"a finite number, {DENSE!r} or {EXACT!r}"
+                    checks.refuse("Attention", f"a tau of layers[{name!r:.80}]", f"{choice!r:.80}", allowed)
         vars(self).update(times=tuple(times), layers={name: tuple(own) for name, own in layers.items()})
 
     @property
@@ -103,6 +105,8 @@ class Attention:
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """As a small JSON file. One that exists is refused, unless `overwrite` is given."""
         stored = {"format": FORMAT} | {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        # The ComfyUI node goes by their order, which a JSON object does not keep.
+        stored["layers"] = list(self.layers.items())
         if self.exact_tokens is not None:
             stored["exact_tokens"] = self.exact_tokens.start, self.exact_tokens.stop
         text = json.dumps(stored, indent=1).encode()
@@ -114,10 +118,39 @@ class Attention:
         """Raises CheckpointError for a file that `save` did not write."""
         try:
             with Path(path).open("rb") as file:
-                stored = dict(json.loads(file.read(_FILE_LIMIT_BYTES)))
-            if (version := stored.pop("format", None)) != FORMAT:
-                raise ValueError(f"its format is {version!r:.40}, and this Kitchen reads {FORMAT}")
-            tokens = stored.pop("exact_tokens", None)
-            return cls(**stored, exact_tokens=None if tokens is None else slice(*tokens))
+                return cls(**_fields_of(json.loads(file.read(_FILE_LIMIT_BYTES))))
         except (OSError, ValueError, TypeError, RecursionError) as error:
             raise CheckpointError(f"{path} is no calibration of attention: {error}") from None
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool) and -math.inf < value < math.inf
+
+
+def _is_pair(value: object) -> bool:
+    return isinstance(value, list) and len(value) == 2
+
+
+def _fields_of(stored: Any) -> dict[str, Any]:
+    """From what a file holds."""
+    if not isinstance(stored, dict):
+        raise ValueError(f"it holds {stored!r:.40}, and not a JSON object")
+    if (version := stored.pop("format", None)) != FORMAT:
+        raise ValueError(f"its format is {version!r:.40}, and this Kitchen reads {FORMAT}")
+    names = [entry.name for entry in fields(Attention)]
+    for name in stored:
+        if name not in names:
+            checks.refuse("Attention", "a field", f"{name!r:.80}", checks.either(names))
+    if (tokens := stored.get("exact_tokens")) is not None:
+        if not _is_pair(tokens):
+            checks.refuse("Attention", "exact_tokens", f"{tokens!r:.80}", "[start, stop] or null")
+        stored["exact_tokens"] = slice(*tokens)
+    if isinstance(pairs := stored.get("layers"), list):
+        layers = stored["layers"] = {}
+        for pair in pairs:
+            if not _is_pair(pair) or not isinstance(pair[0], str) or pair[0] in layers:
+                checks.refuse(
+                    "Attention", "a layer", f"{pair!r:.80}", "[name, choices], with a name of its own"
+                )
+            layers[pair[0]] = pair[1]
+    return stored

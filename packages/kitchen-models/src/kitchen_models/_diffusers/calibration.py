@@ -21,6 +21,8 @@ from kitchen_models._diffusers.tradeoff import TAUS, Measured, Tradeoff
 
 _OP = "calibrate"
 _DEFAULTS = Attention()
+# Where the wrapper that `torch.compile` returns has its module.
+_COMPILED = "_orig_mod"
 
 
 class _Meter(Router):
@@ -97,7 +99,8 @@ class _Meter(Router):
 
 def measure(target: Any, run: Callable[[], Any], attention: Attention, progress: bool) -> list[Measured]:
     denoisers = components_of(_OP, target).denoisers
-    with ExitStack() as stack, torch.no_grad():
+    # Compiled code would miss the hooks.
+    with ExitStack() as stack, torch.no_grad(), torch.compiler.set_stance("force_eager"):
         meter = _Meter(
             attention,
             stack.enter_context(
@@ -105,23 +108,25 @@ def measure(target: Any, run: Callable[[], Any], attention: Attention, progress:
             ).update,
         )
 
-        def note_time(position: int, _model: nn.Module, args: Any, kwargs: Any) -> None:
-            meter.time = routing.timestep_of(position, args, kwargs)
+        def note_time(timestep: routing.Timestep, _model: nn.Module, args: Any, kwargs: Any) -> None:
+            meter.time = timestep.read(args, kwargs)
+
+        def enter(name: str, *_: Any) -> None:
+            meter.running.append(name.replace(f"{_COMPILED}.", ""))
 
         def leave(*_: Any) -> None:
             meter.running.pop()
 
-        for prefix, model in denoisers.items():
-            if (position := routing.timestep_position(model)) is not None:
+        for prefix, given in denoisers.items():
+            model = getattr(given, _COMPILED, given)
+            if timestep := routing.timestep_of(model):
                 stack.enter_context(
-                    model.register_forward_pre_hook(partial(note_time, position), with_kwargs=True)
+                    model.register_forward_pre_hook(partial(note_time, timestep), with_kwargs=True)
                 )
             for name, module in model.named_modules(prefix=prefix):
                 if routing.attends(module):
-                    stack.enter_context(
-                        module.register_forward_pre_hook(lambda *_, name=name: meter.running.append(name))
-                    )
-                    stack.enter_context(module.register_forward_hook(leave))
+                    stack.enter_context(module.register_forward_pre_hook(partial(enter, name), prepend=True))
+                    stack.enter_context(module.register_forward_hook(leave, always_call=True))
         with Routing(meter):
             run()
     return meter.calls

@@ -71,7 +71,7 @@ def optimize(
         _check_untouched(prefix, model)
     if attention and counts_steps:
         for prefix, model in parts.denoisers.items():
-            if routing.timestep_position(model) is None:
+            if routing.timestep_of(model) is None:
                 allowed = f"left out, since {prefix or type(model).__name__} takes no `timestep` to count"
                 name = "dense_steps" if attention.dense_steps else "times"
                 checks.refuse(_OP, f"attention.{name}", getattr(attention, name), allowed)

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,8 @@ _CALLS = {"scaled_dot_product_attention", "dispatch_attention_fn", "ALL_ATTENTIO
 _AT_END = "_reset_stateful_cache"
 # And this on the pipeline before the first step, which also covers a generation that was interrupted.
 _AT_START = "progress_bar"
+# Most models use the first name. The others are HiDream's, Stable Cascade's and Z-Image's.
+_TIMESTEPS = ("timestep", "timesteps", "timestep_ratio", "t")
 
 
 def attends(module: nn.Module) -> bool:
@@ -66,9 +68,21 @@ def _attend(
     return out
 
 
-def timestep_position(model: nn.Module) -> int | None:
+class Timestep(NamedTuple):
+    """Which of a model's arguments it is."""
+
+    name: str
+    position: int
+
+    def read(self, args: Any, kwargs: Any) -> float:
+        time = args[self.position] if self.position < len(args) else kwargs.get(self.name)
+        # Conditioning tokens may have a fixed time of their own, at either end of the range.
+        return float(sum(time.float().aminmax()) / 2 if isinstance(time, Tensor) else time or 0)
+
+
+def timestep_of(model: nn.Module) -> Timestep | None:
     names = list(inspect.signature(type(model).forward).parameters)[1:]
-    return names.index("timestep") if "timestep" in names else None
+    return next((Timestep(name, names.index(name)) for name in _TIMESTEPS if name in names), None)
 
 
 def count_steps(target: Any, denoisers: Iterable[nn.Module], router: Router | None) -> None:
@@ -83,8 +97,8 @@ def count_steps(target: Any, denoisers: Iterable[nn.Module], router: Router | No
         for key, hook in list(model._forward_pre_hooks.items()):
             if isinstance(hook, _StepCounter):
                 del model._forward_pre_hooks[key], model._forward_pre_hooks_with_kwargs[key]
-        if router and counts:
-            model.register_forward_pre_hook(_StepCounter(router, timestep_position(model)), with_kwargs=True)
+        if router and counts and (timestep := timestep_of(model)):
+            model.register_forward_pre_hook(_StepCounter(router, timestep), with_kwargs=True)
 
 
 def _boundaries(target: Any, denoisers: Iterable[nn.Module]) -> Iterator[tuple[Any, str]]:
@@ -102,18 +116,12 @@ def _restart(owner: Any, method: str, router: Router, /, *args: Any, **kwargs: A
 class _StepCounter:
     """A hook that reads each call's timestep. That waits for the GPU, once for each run of the model."""
 
-    def __init__(self, router: Router, position: int | None) -> None:
-        self.router, self.position = router, position
+    def __init__(self, router: Router, timestep: Timestep) -> None:
+        self.router, self.timestep = router, timestep
 
     @torch_private.never_compiled
     def __call__(self, _model: nn.Module, args: Any, kwargs: Any) -> None:
-        self.router.note_timestep(timestep_of(self.position, args, kwargs))
-
-
-def timestep_of(position: int | None, args: Any, kwargs: Any) -> float:
-    time = kwargs["timestep"] if "timestep" in kwargs else args[position]
-    # Conditioning tokens may have a fixed time of their own, at either end of the range.
-    return float(sum(time.float().aminmax()) / 2 if isinstance(time, Tensor) else time)
+        self.router.note_timestep(self.timestep.read(args, kwargs))
 
 
 def schedule_for(

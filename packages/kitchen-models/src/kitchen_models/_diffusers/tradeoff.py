@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from kitchen_models._allocation import Option, allocate
@@ -41,9 +42,9 @@ def point_of(options: Iterable[Option]) -> Point:
 
 class Tradeoff:
     def __init__(self, calls: Sequence[Measured], phases: int) -> None:
-        steps = sorted(
-            {call.time for call in calls}, reverse=calls[0].time >= max(call.time for call in calls)
-        )
+        # Time runs the way that most steps take: the others start a new generation.
+        rises = sum((a.time < b.time) - (a.time > b.time) for a, b in pairwise(calls))
+        steps = sorted({call.time for call in calls}, reverse=rises <= 0)
         phases = min(phases, len(steps))
         starts = (len(steps) * phase // phases for phase in range(1, phases))
         # Halfway between two steps, so that no rounding moves one.
