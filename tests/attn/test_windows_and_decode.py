@@ -5,6 +5,7 @@ import re
 from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -26,6 +27,13 @@ def test_any_grid_and_window(backend, grid, sizes, causal):
     mask = window_mask(q.shape[1], q.shape[1:4], rules, sizes[0], [sizes[1:]])
     expected = masked_attention(*(x.flatten(1, 3) for x in (q, k, v)), mask)[0]
     assert (backend.run(ck.na3d, q, k, v, sizes, causal).flatten(1, 3) - expected).abs().max() < 4e-3
+
+
+@pytest.mark.parametrize("array", [np.array, torch.tensor])
+def test_sizes_and_flags_may_be_arrays_which_a_replay_reads_anew(array, backend):
+    tensors = backend.place(tuple(torch.randn(3, 1, 3, 4, 5, 1, 8).half()))
+    for sizes, flags in (([2, 3, 4], [True, False, False]), ([3, 2, 1], [False, True, False])):
+        assert same_bits(ck.na3d(*tensors, array(sizes), array(flags)), ck.na3d(*tensors, sizes, flags))
 
 
 @pytest.mark.parametrize("where", range(3))
@@ -135,6 +143,8 @@ GRID, ROWS, LENGTH = (
             r"na3d: kernel_size is \[3, 3\]; it must be one value, or 3",
         ),
         (lambda: ck.na3d(GRID, GRID, GRID, 0), "kernel_size is .* at least 1"),
+        (lambda: ck.na3d(GRID, GRID, GRID, 3, 0.125), "is_causal is 0.125; it must be None, a bool, or 3"),
+        (lambda: ck.na3d(GRID, GRID, GRID, 3, "false"), "is_causal is 'false'"),
         (lambda: ck.na2d(GRID, GRID, GRID, 3), "na2d: q is of shape .* 5-dimensional"),
         (lambda: ck.na3d(GRID, GRID[:, :1], GRID, 3), "na3d: k is of shape"),
         (lambda: ck.window_attention(GRID, GRID[:, :1], GRID[:, :1], (3, 3)), "Tk >= 2"),
@@ -149,6 +159,14 @@ GRID, ROWS, LENGTH = (
         (
             lambda: ck.vsa2_attn(ROWS, ROWS, ROWS, None, [1, 2, 4], 2, 1),
             r"q is of shape .* \(1, 10, 2, 128\)",
+        ),
+        (
+            lambda: ck.vsa2_attn(ROWS, ROWS, ROWS, None, [1, 2, 4], 1, 1, token_order=torch.arange(1, 10)),
+            "token_order is without 0; it must be a permutation of 0 to 8",
+        ),
+        (
+            lambda: ck.flash_attention_decode(ROWS[:, :1], ROWS, ROWS[:, :5], LENGTH),
+            r"v is of shape \(1, 5, 2, 128\); it must be of shape \(1, 9, 2, 128\)",
         ),
         (lambda: ck.memmove(ROWS, GRID), "src is 1536 bytes"),
     ],

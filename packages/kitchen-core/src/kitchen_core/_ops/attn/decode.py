@@ -107,6 +107,7 @@ def _one_step(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor) -> Tensor:
     for argument, tensor in (("q", q), ("k", k), ("v", v)):
         checks.tensor(name, argument, tensor, FLOATS, ndim=4)
     checks.tensor(name, "q", q, FLOATS, shape=(q.shape[0], 1, *q.shape[2:]))
+    checks.tensor(name, "v", v, FLOATS, shape=k.shape)
     args = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), lengths, False
     _check(name, *args)
     return DECODE_ATTENTION.prechecked(*args)[0].view(q.shape)

@@ -113,6 +113,24 @@ def _check(
         checks.tensor(op, "gate", gate, FLOATS, shape=(shape[0], min(shape[1], gate.shape[1]), *shape[2:]))
 
 
+def _orders(op: str, q: Tensor, token_order: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The input row of each token, and the token of each input row."""
+    rows = torch.arange(q.shape[1], device=q.device)
+    if token_order is None:
+        return rows, rows
+    checks.tensor(
+        op, "token_order", token_order, (torch.int32, torch.int64), shape=rows.shape, device=q.device
+    )
+    input_row = token_order.argsort(stable=True)
+    # A check would wait for a GPU. There the values count by their rank, which no index can overrun.
+    tokens = input_row.argsort()
+    is_readable = type(token_order) is Tensor and token_order.is_cpu and not torch.compiler.is_compiling()
+    if is_readable and not tokens.equal(token_order.long()):
+        missing = int(rows[~torch.isin(rows, token_order)][0])
+        checks.refuse(op, "token_order", f"without {missing}", f"a permutation of 0 to {len(rows) - 1}")
+    return input_row, tokens
+
+
 @public(LISTED_ATTENTION)
 def vsa2_attn(
     q: Tensor,
@@ -133,12 +151,7 @@ def vsa2_attn(
     op, (thw, text_len, topk) = "vsa2_attn", checks.plain((thw, text_len, topk))
     _check(op, q, k, v, gate, thw, text_len, topk)
     checks.finite(op, "scale", scale := default_scale(scale, _CHANNELS))
-    tokens = torch.arange(q.shape[1], device=q.device)
-    if token_order is not None:
-        checks.tensor(
-            op, "token_order", token_order, (torch.int32, torch.int64), shape=tokens.shape, device=q.device
-        )
-    input_row, tokens = (tokens, tokens) if token_order is None else (token_order.argsort(), token_order)
+    input_row, tokens = _orders(op, q, token_order)
     layout, out = _layout(thw, text_len, q.device), q.new_empty(q.shape)
     texts, exists, rows = layout.texts, layout.tokens >= 0, input_row[layout.tokens]
     cells, in_cells = (x[texts:].view(-1, _CELL**3) for x in (rows, exists))

@@ -14,7 +14,7 @@ from kitchen_core._engine.functions import public
 from kitchen_core._engine.replay import replayed
 from kitchen_core._ops.attn.sol_attn import default_scale
 from kitchen_core._ops.attn.window_reference import CAUSAL, CENTRED, RULES, SLIDING, Windows, attend
-from kitchen_core._ops.common import draws
+from kitchen_core._ops.common import draws, forms
 
 _LARGEST = 1 << 29
 
@@ -81,6 +81,8 @@ def _neighbourhood(
     for name, values in (("kernel_size", sizes), ("is_causal", flags)):
         if len(values) != axes:
             checks.refuse(op, name, repr(values), f"one value, or {axes}")
+    if not all(flag in (None, False, True) for flag in flags):
+        checks.refuse(op, "is_causal", f"{causal!r:.80}", f"None, a bool, or {axes} of them")
     t, h, w = [1] * (3 - axes) + _sizes(op, "kernel_size", sizes)
     rules = [SLIDING] * (3 - axes) + [CAUSAL if flag else SLIDING for flag in flags]
     checks.finite(op, "scale", scale := default_scale(scale, q.shape[-1]))
@@ -103,7 +105,9 @@ def na3d(
     On each axis a query sees the `kernel_size` keys around it, moved inward at a border; or if that axis
     `is_causal`, those that end with its own.
     """
-    return replayed(_neighbourhood, "na3d", 3, q, k, v, kernel_size, is_causal, scale)
+    return replayed(
+        _neighbourhood, "na3d", 3, q, k, v, forms.numbers(kernel_size), forms.numbers(is_causal), scale
+    )
 
 
 @public(WINDOW_ATTENTION)
@@ -116,7 +120,9 @@ def na2d(
     scale: float | None = None,
 ) -> Tensor:
     """`na3d` on (B, H, W, heads, D)."""
-    return replayed(_neighbourhood, "na2d", 2, q, k, v, kernel_size, is_causal, scale)
+    return replayed(
+        _neighbourhood, "na2d", 2, q, k, v, forms.numbers(kernel_size), forms.numbers(is_causal), scale
+    )
 
 
 def _in_windows(q: Tensor, k: Tensor, v: Tensor, windows: Any, span: Any, clamp: bool, scale: Any) -> Tensor:
