@@ -20,7 +20,8 @@ from kitchen_core._engine import dispatch
 from kitchen_core._engine.declaration import declared
 from kitchen_core._engine.recorder import recording
 from kitchen_core._machine import platform
-from kitchen_models import comfyui
+from kitchen_models import Attention, comfyui
+from kitchen_models.comfyui._override import _time_at
 from measures import nrmse
 
 peer = pytest.importorskip("comfy_kitchen")
@@ -560,3 +561,9 @@ def test_a_gate_of_another_shape_is_left_shut(simulated, comfy, load_node):
     comfy.vae._fp16_accum_conv = lambda conv, x, weight, bias, residual, out: None
     assert "H3's fused encoder (its two gates take" in comfyui.install()
     assert not comfy.vae._kitchen_ndhwc(video(1, 8, 1, 1, 1))
+
+
+@pytest.mark.parametrize("times", [(999, 500, 20), (600, 500, 20), (0.6, 0.5, 0.02), (0.4, 0.5, 0.98)])
+def test_a_calibrations_phases_hold_whatever_part_of_sampling_it_covered(times):
+    settings = Attention(layers={"attn": (1.0, 2.0)}, times=times)
+    assert [settings.phase_at(_time_at(level, settings)) for level in (1, 0.55, 0.45, 0)] == [0, 0, 1, 1]

@@ -103,6 +103,17 @@ def test_each_way_to_read_a_weight(tmp_path, to, parent, kept):
     assert nrmse(loaded(x), expected) < 0.07
 
 
+@torch.no_grad()
+def test_a_weight_whose_shape_is_read_is_not_packed():
+    model, x = Harmless(), torch.randn(8, 256)
+    model.a, model.b = nn.Linear(256, 256), nn.Linear(256, 256)
+    expected = model(x)
+    report = km.quantize(model, "w4a8", include=["a", "b"])
+    assert "Harmless reads its weight's shape" in report.kept["a"]
+    assert "b" in report.changed
+    assert torch.equal(model(x), expected)
+
+
 @formats
 @torch.no_grad()
 def test_torchs_transformer(to):

@@ -33,7 +33,7 @@ from kitchen_core._ops.gemm.int8_layer import Int8Input, int8_product, quantize_
 from kitchen_core._ops.gemm.low_bit_linears import int4_linear, svdquant_untiled
 from kitchen_core._ops.gemm.packed_layer import has_few_rows, packed_int8_product, packed_linear, rotation_for
 from kitchen_core._ops.quant.activation import LEAD_UNIT, Activation
-from kitchen_core._ops.quant.dequantizers import expand, recorrected
+from kitchen_core._ops.quant.dequantizers import expand
 from kitchen_core._ops.quant.packed_samples import random_packed
 from kitchen_core._ops.quant.packing import (
     GGUF_TYPES,
@@ -93,7 +93,6 @@ __all__ = [
     "quantize_input",
     "random_packed",
     "recording",
-    "recorrected",
     "replayed",
     "require",
     "rope_tokens",

@@ -7,6 +7,7 @@ from kitchen_models._attention_settings import Attention
 from kitchen_models._checkpoint.convert import ConvertedLayer, convert_checkpoint
 from kitchen_models._checkpoint.reader import Checkpoint
 from kitchen_models._checkpoint.writer import save_checkpoint
+from kitchen_models._diffusers import packed_layers as _packed_layers
 from kitchen_models._diffusers import saving as _saving
 from kitchen_models._diffusers.calibration import calibrate
 from kitchen_models._diffusers.comparison import Comparison, compare
@@ -23,6 +24,7 @@ from kitchen_models._quantize import quantize
 from kitchen_models._report import Report
 
 _merging.install()
+_packed_layers.install()
 _saving.install()
 
 __all__ = [

@@ -19,7 +19,8 @@ READ_FROM_OUTSIDE = {"FluxTransformer2DModel": {"x_embedder": "a Control LoRA wi
 
 _ENTRIES = ("forward", "__call__", "encode", "decode")
 # These are the same of codes.
-_HARMLESS = ("device", "shape", "size", "ndim", "dim", "numel", "is_cuda", "is_meta", "requires_grad")
+_HARMLESS = ("device", "ndim", "dim", "is_cuda", "is_meta", "requires_grad")
+_SIZES = ("shape", "size", "numel")
 # In a path: any child, and the module's first parameter.
 _ANY, _FIRST = "*", "<first>"
 
@@ -29,15 +30,26 @@ Path = tuple[str, ...]
 class _Read(NamedTuple):
     # From the module to the tensor.
     path: Path
-    only_dtype: bool
+    # The tensor's attribute, if that is all that is read.
+    use: str | None
     # The code looks out for integers, as T5's does before it casts its activations to the weight's dtype.
     expects_integers: bool
+
+    def describe(self) -> str:
+        if self.use in _SIZES:
+            return "reads its weight's shape"
+        return "casts to its weight's dtype" if self.use == "dtype" else "computes with its weight"
+
+    def works_with(self, format: Format) -> bool:
+        if self.use in _SIZES:
+            return format.keeps_shape
+        return self.use == "dtype" and self.expects_integers and format.has_int8_codes
 
 
 class Readers:
     def __init__(self, model: nn.Module) -> None:
-        # By the id of the weight: the reason, and whether it holds for integer codes too.
-        self._reasons: dict[int, list[tuple[str, bool]]] = {}
+        # By the id of the weight: each read, and the reason that it gives.
+        self._reads: dict[int, list[tuple[_Read, str]]] = {}
         for module in model.modules():
             # PEFT's wrappers know of quantized layers.
             if module._modules and not hasattr(type(module), "get_base_layer"):
@@ -45,20 +57,20 @@ class Readers:
 
     def _add(self, module: nn.Module) -> None:
         for child, reason in READ_FROM_OUTSIDE.get(type(module).__name__, {}).items():
-            for weight in _weights_at(module, (child, "weight")):
-                self._reasons.setdefault(id(weight), []).append((reason, True))
+            self._note(module, _Read((child, "weight"), None, False), reason)
         # diffusers gives an attention module to its processor, as the first argument after `self`.
         for code, position in ((module, 0), (getattr(module, "processor", None), 1)):
             for read in _reads_of(type(code), position):  # type: ignore[arg-type]
-                what = "casts to its weight's dtype" if read.only_dtype else "computes with its weight"
-                for weight in _weights_at(module, read.path):
-                    always = not (read.only_dtype and read.expects_integers)
-                    self._reasons.setdefault(id(weight), []).append((f"{type(code).__name__} {what}", always))
+                self._note(module, read, f"{type(code).__name__} {read.describe()}")
+
+    def _note(self, module: nn.Module, read: _Read, reason: str) -> None:
+        for weight in _weights_at(module, read.path):
+            self._reads.setdefault(id(weight), []).append((read, reason))
 
     def obstacle(self, layer: nn.Module, format: Format) -> str | None:
         """Why the layer's weight cannot hold codes of this format."""
-        reasons = self._reasons.get(id(getattr(layer, "weight", None)), ())
-        return next((reason for reason, always in reasons if always or format.has_float_codes), None)
+        reads = self._reads.get(id(getattr(layer, "weight", None)), ())
+        return next((reason for read, reason in reads if not read.works_with(format)), None)
 
 
 def _weights_at(module: nn.Module, path: Path) -> Iterator[object]:
@@ -152,7 +164,7 @@ def _reads_in(function: ast.FunctionDef, position: int) -> Iterator[_Read]:
             if not isinstance(getattr(node, "ctx", None), ast.Store):
                 for path in paths.of(node):
                     if path[-1:] == ("weight",) or (path[-1:] == (_FIRST,) and use == "dtype"):
-                        yield _Read(path, use == "dtype", expects_integers)
+                        yield _Read(path, use, expects_integers)
 
 
 class _Paths:

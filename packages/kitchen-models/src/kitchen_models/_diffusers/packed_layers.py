@@ -76,6 +76,10 @@ def adopt(models: Mapping[str, nn.Module], recode: bool) -> Iterator[tuple[str, 
         yield from notes.items()
 
 
+def install() -> None:
+    after_import("diffusers.loaders.lora_pipeline", _adapt_lora_loaders)
+
+
 def _with_true_shapes(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def shape_of(model: nn.Module, base_module: Any = None, base_weight_param_name: str | None = None) -> Any:
@@ -96,6 +100,3 @@ def _adapt_lora_loaders(module: Any) -> None:
         if isinstance(loader, type) and "_calculate_module_shape" in vars(loader):
             own: Any = loader
             own._calculate_module_shape = staticmethod(_with_true_shapes(own._calculate_module_shape))
-
-
-after_import("diffusers.loaders.lora_pipeline", _adapt_lora_loaders)

@@ -24,7 +24,7 @@ class _BlockFloats(FloatFormat):
     """A block has `padding` values."""
 
     row_axes = MappingProxyType({"weight": 0, _BLOCKS: 0})
-    has_float_codes = True
+    has_int8_codes = False
     values_per_byte: int
 
     def _scale_shape(self, codes: Shape) -> tuple[int, int]:

@@ -22,7 +22,7 @@ class Fp8(Scaled):
     # Old writers label every FP8 layer e4m3, so the weight's own dtype decides.
     labels = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fn_rowwise", "float8_e5m2_rowwise")
     default_for = FLOAT8S
-    has_float_codes = True
+    has_int8_codes = False
     product = "scaled_mm_fp8"
     target = "fp8"
 

@@ -41,7 +41,7 @@ class Gguf(FloatFormat):
     tensors = MappingProxyType({})
     row_axes = MappingProxyType({"weight": 0})
     is_comfy_layout = False
-    has_float_codes = True
+    has_int8_codes = False
 
     def check(self, parts: Mapping[str, Part], fields: Fields) -> Shape:
         (rows, width), shape = require(parts, "weight", (torch.uint8,)).shape, fields.get("shape")

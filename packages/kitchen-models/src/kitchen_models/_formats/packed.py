@@ -57,6 +57,7 @@ def meta(dtype: torch.dtype, *shape: int) -> Tensor:
 class PackedFormat(Format):
     # For each tensor that has a part for every row: the axis along which those lie.
     row_axes: Mapping[str, int]
+    keeps_shape = False
 
     @abstractmethod
     def packed(self, weight: QuantizedWeight) -> Packed: ...
@@ -65,7 +66,7 @@ class PackedFormat(Format):
         for name, tensor in tensors.items():
             if name != "weight" and not tensor.is_meta and fault(tensor):
                 raise RefusedError(f"{name} holds a NaN or an infinity")
-        if not self.has_float_codes:
+        if self.has_int8_codes:
             tensors = {**tensors, "weight": tensors["weight"].view(torch.int8)}
         return QuantizedWeight(format=self.name, logical_shape=shape, **self.unpack(tensors), **settings)
 

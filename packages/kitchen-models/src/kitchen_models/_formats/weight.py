@@ -80,8 +80,10 @@ class Format(ABC):
     tensors: Mapping[str, tuple[str, ...]]
     # Whether the same tensors may be rotated or not, so that a layer is unreadable without its descriptor.
     may_be_rotated = False
-    # Whether the codes' dtype is one that a model would cast its activations to: any but int8.
-    has_float_codes = False
+    # A model may cast its activations to the dtype of any other codes.
+    has_int8_codes = True
+    # Whether the codes have the weight's shape.
+    keeps_shape = True
     # The op that multiplies by it.
     product = "int8_gemm"
     # Whether the INT8 GEMM takes its `weight` and `weight_scale` as they are.

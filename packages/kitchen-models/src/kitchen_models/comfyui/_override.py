@@ -29,9 +29,12 @@ class _Step:
 
 
 def _time_at(level: float, settings: Attention) -> float:
-    """The calibrated model's timestep, where `level` falls from 1 to 0. A few models count it upward."""
-    first, last = settings.times[0], settings.times[-1]
-    return level * first if first > last else (1 - level) * (1 if last <= 1 else 1000)
+    """The calibrated model's timestep, where `level` falls from 1 to 0.
+
+    Timesteps run to 1 or to 1000, and a few models count them upward. A calibration may cover only a part.
+    """
+    times = settings.times
+    return (level if times[0] > times[-1] else 1 - level) * (1 if max(times) <= 1 else 1000)
 
 
 @dataclass(frozen=True)
