@@ -48,7 +48,7 @@ def radeon_table(rows: Sequence[Row]) -> str:
     def lines() -> Iterator[list[str]]:
         for op in ops:
             yield [f"`{op}`, {len(whole[op, cards[0]])} shapes", *(_mean(whole[op, card]) for card in cards)]
-            if op == "int8_linear":
+            if op.endswith("_linear"):
                 yield ["Its GEMM alone", *(_mean(alone[op, card]) for card in cards)]
 
     return _table(["Modelled, over comfy-kitchen", *cards], lines())

@@ -12,11 +12,22 @@ FOR_REPORTS = ROOT / "packages/kitchen-core/src/kitchen_core/_cli/modelled.json"
 SHOWN = ("RX 9070 XT", "RX 7900 XTX", "Radeon 8060S")
 FAMILIES = ("flux", "qwen-image", "wan-1.3b", "wan-14b", "h3")
 OTHERS = (
+    # Flux's.
+    *(
+        f"{op}_linear/4608x{kn}"
+        for op in ("w4a8", "w4a4")
+        for kn in ("3072x3072", "3072x12288", "12288x3072")
+    ),
     "int8_attention/24x4608x128",
     "int8_attention/12x32760x128",
+    # The three windows of LTX's decoder.
+    "na3d/25x128x192x4x11x11",
+    "na3d/15x44x80x16x3x7",
+    "na3d/29x44x80x8x3x5",
     "fp16_conv3d/128x5x258x258",
     "fp16_conv3d/256x5x130x130",
 )
+_TWO_TILES = ("int8_linear", "w4a8_linear", "w4a4_linear")
 
 
 def rows(card, calls):
@@ -37,7 +48,7 @@ def rows(card, calls):
         for call, traces in zip(rivals, peer.trace_peer(peer.installed(), card, rivals), strict=True)
     }
     # On RDNA4 it has a second tile, which it takes on a card that it believes to be huge.
-    linears = [call for call in rivals if call.name == "int8_linear" and card.family == "gfx12"]
+    linears = [call for call in rivals if call.name in _TWO_TILES and card.family == "gfx12"]
     for call, traces in zip(linears, peer.trace_peer(peer.installed(), card, linears, 100_000), strict=True):
         theirs[call].append(times(traces))
     for call in calls:

@@ -63,7 +63,13 @@ def test_a_report_of_a_slower_card_lowers_the_clock(tmp_path):
 
 @pytest.mark.parametrize(
     "text",
-    ["int8_linear/256x512x256", "int8_attention/1x256x128", "attention/1x256x128", "fp16_conv3d/32x3x18x18"],
+    [
+        *(f"{op}_linear/256x512x256" for op in ("int8", "w4a8", "w4a4")),
+        "int8_attention/1x256x128",
+        "attention/1x256x128",
+        "na3d/4x8x8x1x11x11",
+        "fp16_conv3d/32x3x18x18",
+    ],
 )
 def test_a_trace_takes_the_path_of_ordinary_data(text, monkeypatch):
     """A trace reads zeros from every tensor. They must not send a kernel down a rare branch."""

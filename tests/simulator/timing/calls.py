@@ -20,6 +20,15 @@ def int8_linear_plain(ops: Any, m: int, k: int, n: int) -> None:
     int8_linear(ops, m, k, n, convrot=False)
 
 
+def w4a8_linear(ops: Any, m: int, k: int, n: int) -> None:
+    codes, scales = _empty(n, k // 2, dtype=torch.int8), _empty(n, k // 16, dtype=torch.float8_e4m3fn)
+    ops.w4a8_int8_linear(_empty(m, k), codes, scales, torch.ones(n), torch.linspace(-1, 1, 16))
+
+
+def w4a4_linear(ops: Any, m: int, k: int, n: int) -> None:
+    ops.convrot_w4a4_linear(_empty(m, k), _empty(n, k // 2, dtype=torch.int8), torch.ones(n))
+
+
 def fp16_linear(ops: Any, m: int, k: int, n: int) -> None:
     ops.fp16_linear(_empty(m, k, dtype=torch.float16), _empty(n, k, dtype=torch.float16))
 
@@ -38,6 +47,11 @@ def attention(ops: Any, heads: int, tokens: int, width: int) -> None:
     ops.attention(*(_empty(1, tokens, heads, width).transpose(1, 2) for _ in "qkv"))
 
 
+def na3d(ops: Any, frames: int, height: int, width: int, heads: int, span: int, window: int) -> None:
+    """The window is `span` frames by `window` squared, and the heads are LTX's."""
+    ops.na3d(*(_empty(1, frames, height, width, heads, 64) for _ in "qkv"), [span, window, window])
+
+
 def fp16_conv3d(ops: Any, channels: int, frames: int, height: int, width: int) -> None:
     """3 x 3 x 3 with as many filters as channels, on an input that is already padded."""
     x = _empty(1, frames, height, width, channels, dtype=torch.float16).movedim(-1, 1)
@@ -50,10 +64,13 @@ _CALLS = {
     for call in (
         int8_linear,
         int8_linear_plain,
+        w4a8_linear,
+        w4a4_linear,
         fp16_linear,
         scaled_mm_fp8,
         int8_attention,
         attention,
+        na3d,
         fp16_conv3d,
     )
 }

@@ -18,6 +18,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils.dlpack import DLDeviceType
 
 from simulator import build, native
 from simulator.timing.calls import Call
@@ -37,6 +38,14 @@ def _load_runtime(target: str, wgps: int) -> None:
         ctypes.CDLL(str(library), ctypes.RTLD_GLOBAL).peerDescribeDevice(target.encode(), wgps)
 
 
+def _as_rocm(capsule: Any) -> Any:
+    """A DLTensor starts with its data's address, and then its kind of device."""
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    ctypes.c_int32.from_address(address + 8).value = DLDeviceType.kDLROCM
+    return capsule
+
+
 def _ops(target: str) -> SimpleNamespace:
     """Its HIP backend, made to take CPU tensors."""
     hip: Any = importlib.import_module("comfy_kitchen.backends.hip")
@@ -45,7 +54,7 @@ def _ops(target: str) -> SimpleNamespace:
 
     def hand_over(tensor: torch.Tensor) -> Any:
         native.declare("a tensor", tensor)
-        return tensor.__dlpack__()
+        return _as_rocm(tensor.__dlpack__())
 
     hip._dl, hip._stream, hip._gfx_arch = hand_over, lambda _: 0, lambda *_: target
     torch.cuda.device = contextlib.nullcontext
