@@ -65,7 +65,7 @@ def chart(rows: Sequence[Row], path: Path) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_xlabel("Modelled speed over comfy-kitchen: mean (bar), each shape (dots)")
-    axes.legend(loc="center right")
+    axes.legend(loc="upper right")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "kitchen"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
 
