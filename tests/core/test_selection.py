@@ -138,7 +138,7 @@ def test_get_implementation_refusals():
         with pytest.raises(ck.BackendNotFoundError):
             get("int8_linear", backend=backend)
     with pytest.raises(ck.NoCapableBackendError, match="no such op"):
-        get("quantize_nvfp4")
+        get("gated_delta_decode_fused")
     with pytest.raises(ck.NoCapableBackendError, match="hip: no fp32"):
         get("quantize_per_tensor_fp8", "hip", DECLINED)
 

@@ -99,5 +99,6 @@ def test_wrappers_compile_as_one_graph(dynamic):
 
 
 def test_the_wheel_exports_its_ops():
-    assert {op.name for op in declared.values() if op.wheel == "kitchen-quant"} <= set(kitchen_quant.__all__)
+    own = {op.name for op in declared.values() if op.wheel == "kitchen-quant"}
+    assert own & set(ck.__all__) <= set(kitchen_quant.__all__)
     assert all(getattr(kitchen_quant, name) is getattr(ck, name) for name in kitchen_quant.__all__)

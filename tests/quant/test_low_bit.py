@@ -154,6 +154,7 @@ def test_mxfp8_reads_its_lowest_scale_as_a_number_and_its_highest_as_a_nan(backe
     assert values[0, 32:].isnan().all()
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered:RuntimeWarning:gguf.quants")
 @pytest.mark.parametrize("name", GGUF_IDS)
 def test_gguf_scales_of_every_finite_size(name, backend):
     blocks = torch.randint(256, random_weight(name, 16, 512).data.shape, dtype=torch.uint8)

@@ -69,7 +69,7 @@ import simulator
 from kitchen_core._machine import discovery
 
 with simulator.simulate("gfx1201") as machine:
-    module.install()
+    sys.modules["kitchen_models.comfyui"].install()
     x, weight = torch.randn(2, 32, 256).bfloat16()
     out = comfy_kitchen.int8_linear(x, *comfy_kitchen.quantize_int8_rowwise(weight))
     exact = x.float() @ weight.float().T
@@ -93,7 +93,7 @@ print(json.dumps({
 
 def test_the_unpacked_node_runs_its_own_kernels(node):
     seen = json.loads(python("-I", "-c", _AS_COMFYUI, node, RUN.parents[1], PATH=""))
-    assert seen["nodes"] == ["KitchenAttention"]
+    assert seen["nodes"] == ["KitchenAttention", "KitchenCheckpointLoader", "KitchenDiffusionModelLoader"]
     assert all(Path(file).is_relative_to(node) for file in seen["files"])
     assert sum(file.endswith(sysconfig.get_config_var("EXT_SUFFIX")) for file in seen["files"]) == 4
     assert any(kernel.startswith("gemm_i8") for kernel in seen["kernels"])
