@@ -97,6 +97,18 @@ def test_a_padded_weight_takes_its_shape_from_the_model(name, recode, tmp_path, 
         )
 
 
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp8"])
+@pytest.mark.parametrize("shape", [(31, 64), (32, 63), (32, 64)])
+def test_a_padded_weight_still_fits_its_model_after_convert(name, shape, tmp_path):
+    tensor, tensors = as_the_peer_stores(name, torch.randn(shape))
+    loaded(tmp_path, tensors, *shape)
+    (layer,) = km.convert_checkpoint(tmp_path / "layer", tmp_path / "wide", "bf16")
+    assert layer.after == ("bfloat16" if shape == (32, 64) else name)
+    model, x = nn.Sequential(nn.Linear(*shape[::-1], bias=False)), torch.randn(9, shape[1])
+    km.load(model, tmp_path / "wide")
+    assert nrmse(model(x), x @ tensor.dequantize().T) < 0.005
+
+
 def test_nvfp4s_column_scales_multiply_the_input(tmp_path):
     tensor, tensors = as_the_peer_stores("nvfp4", torch.randn(16, 64))
     x, columns = torch.randn(9, 64), torch.rand(64) + 0.5

@@ -80,6 +80,9 @@ def convert_checkpoint(
         destination = Destination(Path(target), overwrite, contents.container.belongings())
         before = {key: contents.outline(key) for key in contents.entries}
         reasons = _choose(contents.entries, before, format, include, exclude, size is not None)
+        for key in [key for key, reason in reasons.items() if reason is None]:
+            if _looks_padded(contents, key, before[key], include):
+                reasons[key] = "it looks padded, and only its model has its true shape"
         changed: Formats = {key: format for key, reason in reasons.items() if reason is None}
         # Left alone, they would be in a layout that only Kitchen reads.
         widened: Formats = {key: None for key, old in before.items() if not _is_comfy_layout(old)}
@@ -119,6 +122,14 @@ def convert_checkpoint(
         )
         for key in sorted(reasons, key=policy.natural_order)
     ]
+
+
+def _looks_padded(contents: Contents, key: str, outline: Entry, include: Sequence[str]) -> bool:
+    if isinstance(outline, Tensor) or format_of(outline).padding == 1:
+        return False
+    weight, name = contents.read(key), key.removesuffix(".weight")
+    assert isinstance(weight, QuantizedWeight)
+    return format_of(weight).looks_padded(weight) and not any(policy.matches(name, own) for own in include)
 
 
 def _is_comfy_layout(entry: Entry) -> bool:

@@ -92,6 +92,11 @@ class _BlockFloats(FloatFormat):
             rows = slice(start - first, None)
         return super().pick_rows(weight, rows)
 
+    def looks_padded(self, weight: QuantizedWeight) -> bool:
+        # A byte's last value is in its low bits.
+        codes, magnitude = weight.codes.view(torch.uint8), 0x7F >> 4 * (self.values_per_byte - 1)
+        return not (codes[-1].any() and (codes[:, -1] & magnitude).any())
+
     def obstacle(self, shape: Shape) -> str | None:
         fits = not (shape[0] % self.padding or shape[1] % self.padding)
         return None if fits else f"{shape[0]} x {shape[1]} is not in multiples of {self.padding}"

@@ -193,6 +193,10 @@ class Format(ABC):
         """fp32 values in `old`'s form, rounded stochastically. Failing that, as INT8 or None."""
         return None
 
+    def looks_padded(self, weight: QuantizedWeight) -> bool:
+        """Whether a file's weight ends in a row or a column of zeros that may not be the model's."""
+        return False
+
     def uses_kernels(self, device: torch.device) -> bool:
         """False where PyTorch's product with the dequantized weight would be the quicker."""
         return True
