@@ -46,6 +46,20 @@ def _decode(batch: int, heads: int, key_heads: int, slots: int) -> Case:
     )
 
 
+def _decode_steps(steps: int, heads: int, key_heads: int, slots: int) -> Case:
+    def inputs() -> tuple[Any, ...]:
+        k, v = (normal(1, key_heads, slots, 256) for _ in range(2))
+        return normal(1, heads, steps, 256), k, v, torch.full((1,), slots, dtype=torch.int32)
+
+    return Case(
+        "attn/decode-gqa",
+        f"S{steps}-H{heads}-Hk{key_heads}-{slots}",
+        inputs,
+        lambda library, *given: library.flash_attention_decode_gqa(*given),
+        bytes_moved=4 * slots * key_heads * 256,
+    )
+
+
 def _vsa2(thw: tuple[int, int, int], text: int, heads: int, topk: int) -> Case:
     return Case(
         "attn/vsa2_attn",
@@ -63,5 +77,6 @@ CASES = [
     _window("cut-48x48", (1, 2), (16, 4), (48, 48), clamp=False),
     _decode(2, 16, 8, 1024),
     _decode(2, 32, 8, 8192),
+    *(_decode_steps(steps, 16, 4, 8192) for steps in (1, 4)),
     _vsa2((20, 32, 48), 512, 24, 24),
 ]
