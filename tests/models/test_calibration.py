@@ -5,6 +5,7 @@ import json
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -182,6 +183,11 @@ def test_layers_keep_their_order_when_another_tool_sorts_the_keys(encoding, tmp_
     attention.save(path)
     path.write_text(json.dumps(json.loads(path.read_bytes()), sort_keys=True), encoding=encoding)
     assert list(km.Attention.load(path).layers.items()) == list(attention.layers.items())
+
+
+def test_token_aug_may_be_a_numpy_integer(tmp_path):
+    km.Attention(tau=1, token_aug=np.int64(64)).save(tmp_path / "a.json")
+    assert km.Attention.load(tmp_path / "a.json").token_aug == 64
 
 
 def test_format_1_opens(tmp_path):

@@ -43,6 +43,7 @@ class Attention:
     times: Sequence[float] = ()
 
     def __post_init__(self) -> None:
+        vars(self).update(token_aug=checks.plain(self.token_aug))
         if self.tau is not None and not _is_number(self.tau):
             checks.refuse("Attention", "tau", f"{self.tau!r:.80}", "a finite number or None")
         if self.int8_from not in (None, "auto") and (type(self.int8_from) is not int or self.int8_from < 0):
