@@ -127,9 +127,11 @@ def convert_checkpoint(
 def _looks_padded(contents: Contents, key: str, outline: Entry, include: Sequence[str]) -> bool:
     if isinstance(outline, Tensor) or format_of(outline).padding == 1:
         return False
-    weight, name = contents.read(key), key.removesuffix(".weight")
+    if any(policy.matches(key.removesuffix(".weight"), pattern) for pattern in include):
+        return False
+    weight = contents.read(key)
     assert isinstance(weight, QuantizedWeight)
-    return format_of(weight).looks_padded(weight) and not any(policy.matches(name, own) for own in include)
+    return format_of(weight).looks_padded(weight)
 
 
 def _is_comfy_layout(entry: Entry) -> bool:

@@ -15,14 +15,13 @@ import kitchen_core as ck
 from kitchen_core._sdk import checks, chunks, exact_shares
 from kitchen_models._attention import Router, Routing, is_plain, may_be_sparse, sink_blocks, sparse
 from kitchen_models._attention_settings import Attention
+from kitchen_models._checkpoint.policy import uncompiled
 from kitchen_models._diffusers import routing
 from kitchen_models._diffusers.components import components_of
 from kitchen_models._diffusers.tradeoff import TAUS, Measured, Tradeoff
 
 _OP = "calibrate"
 _DEFAULTS = Attention()
-# Where the wrapper that `torch.compile` returns has its module.
-_COMPILED = "_orig_mod"
 
 
 class _Meter(Router):
@@ -112,13 +111,13 @@ def measure(target: Any, run: Callable[[], Any], attention: Attention, progress:
             meter.time = timestep.read(args, kwargs)
 
         def enter(name: str, *_: Any) -> None:
-            meter.running.append(name.replace(f"{_COMPILED}.", ""))
+            meter.running.append(uncompiled(name))
 
         def leave(*_: Any) -> None:
             meter.running.pop()
 
         for prefix, given in denoisers.items():
-            model = getattr(given, _COMPILED, given)
+            model = getattr(given, "_orig_mod", given)
             if timestep := routing.timestep_of(model):
                 stack.enter_context(
                     model.register_forward_pre_hook(partial(note_time, timestep), with_kwargs=True)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-import kitchen_core as ck
 from kitchen_core._sdk import (
     FLOATS,
     Activation,
@@ -159,11 +158,3 @@ class FloatFormat(PackedFormat):
         if padding := packed.shape[1] - x.shape[-1]:
             x = functional.pad(x, (0, padding))
         return packed_linear(x, packed, bias, dtype, weight.recode)
-
-    def requantize(self, values: Tensor, old: QuantizedWeight, seed: int) -> QuantizedWeight:
-        """As INT8, to the nearest code: the old values are not on its grid, so no update is rounded away."""
-        group = rotation_for(values.shape[1])
-        if group == 1:
-            return QuantizedWeight(*ck.quantize_int8_rowwise(values), full_precision=old.full_precision)
-        codes, scale = ck.quantize_int8_convrot_weight(values, group)
-        return QuantizedWeight(codes, scale, group, full_precision=old.full_precision)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import kitchen_core as ck
-from kitchen_core._sdk import FLOATS, Int8Input, checks, round_up
+from kitchen_core._sdk import FLOATS, Int8Input, checks, rotation_for, round_up
 
 Shape = tuple[int, ...]
 # A layer's descriptor.
@@ -189,9 +189,17 @@ class Format(ABC):
         """Core's function of that name, for such a weight."""
         raise NotImplementedError
 
-    def requantize(self, values: Tensor, old: QuantizedWeight, seed: int) -> QuantizedWeight | None:
-        """fp32 values in `old`'s form, rounded stochastically. Failing that, as INT8 or None."""
-        return None
+    def requantize(self, values: Tensor, old: QuantizedWeight, seed: int) -> QuantizedWeight:
+        """fp32 values in `old`'s form, rounded stochastically.
+
+        A format that cannot gets INT8, to the nearest code: the old values are not on its grid, so no update
+        is rounded away.
+        """
+        group = rotation_for(values.shape[1])
+        if group == 1:
+            return QuantizedWeight(*ck.quantize_int8_rowwise(values), full_precision=old.full_precision)
+        codes, scale = ck.quantize_int8_convrot_weight(values, group)
+        return QuantizedWeight(codes, scale, group, full_precision=old.full_precision)
 
     def looks_padded(self, weight: QuantizedWeight) -> bool:
         """Whether a file's weight ends in a row or a column of zeros that may not be the model's."""

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from kitchen_core._sdk import checks
 from kitchen_models._after_import import after_import
-from kitchen_models._formats import TARGETS, QuantizedWeight, describe, format_of, moved
+from kitchen_models._formats import QuantizedWeight, describe, format_of, moved
 from kitchen_models._linear import QuantizedLinear, set_weight, weight_of
 
 # On PEFT's layer: the weight and bias as they were before its first merge, in the host's memory.
@@ -72,8 +72,7 @@ def _through_floats(wrapper: Any, layer: QuantizedLinear, stock: Callable[[], No
         values = layer.weight.data
     if wrapper.merged_adapters != before:
         seed = 1 + zlib.crc32(repr((wrapper.merged_adapters, values[0, :8].tolist())).encode())
-        new = format_of(old).requantize(values, old, seed)
-        _store(layer, new or TARGETS["int8-convrot"].quantize(values))
+        _store(layer, format_of(old).requantize(values, old, seed))
 
 
 def _merge(wrapper: Any, layer: QuantizedLinear, stock: Callable[[], None]) -> None:
