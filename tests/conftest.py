@@ -110,6 +110,13 @@ def gpu(request):
     torch.cuda.empty_cache()
 
 
+@pytest.fixture
+def hopper(gpu):
+    if torch.cuda.get_device_capability() != (9, 0) or torch.version.hip:
+        pytest.skip("needs a Hopper GPU")
+    return gpu
+
+
 @pytest.fixture(autouse=True)
 def _seed(request):
     """The same data on every backend and in every run."""

@@ -13,4 +13,4 @@ kitchen_add_wheel(kitchen_attn
           csrc/window/window_attention.hip csrc/decode/decode.hip
           csrc/rope/rope.hip csrc/rope/rope_tokens.hip
           csrc/sol/sol_pool.hip csrc/sol/sol_route.hip csrc/sol/sol_tokens.hip
-  HOPPER_KERNELS csrc/hopper/attention_hopper.hip)
+  HOPPER_KERNELS csrc/hopper/attention_hopper.hip csrc/hopper/exact_hopper.hip)

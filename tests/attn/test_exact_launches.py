@@ -138,7 +138,7 @@ def test_padding_has_no_effect_on_pytorchs_kernel_either(keys, gpu):
 
 @on_nvidia
 def test_autocast_and_a_forced_backend_hold_on_a_repeated_call(gpu):
-    tensors = gpu.place(inputs((1, 2, 200, 64), 200))
+    tensors = gpu.place(inputs((1, 2, 200, 96), 200))
     default = ck.attention(**tensors)
     with torch.autocast("cuda", torch.bfloat16):
         assert same_bits(ck.attention(**tensors), default)
@@ -151,7 +151,7 @@ def test_autocast_and_a_forced_backend_hold_on_a_repeated_call(gpu):
 
 @on_nvidia
 def test_pytorchs_kernel_compiles_as_one_graph(gpu):
-    q, k, v = normal(1, 200, 3, 2, 64).permute(2, 0, 3, 1, 4)
+    q, k, v = normal(1, 200, 3, 2, 96).permute(2, 0, 3, 1, 4)
     compiled = torch.compile(
         lambda *qkv: ck.attention(*qkv).transpose(1, 2).flatten(2), fullgraph=True, backend="aot_eager"
     )
@@ -162,7 +162,7 @@ def test_pytorchs_kernel_compiles_as_one_graph(gpu):
 @pytest.mark.parametrize("token_order", [False, True])
 @pytest.mark.parametrize(("key_heads", "is_causal"), [(4, False), (2, True)])
 def test_pytorchs_fused_kernel_is_the_default_on_nvidia(token_order, key_heads, is_causal, gpu):
-    tensors = inputs((2, 4, 200, 64), 200, key_heads)
+    tensors = inputs((2, 4, 200, 96), 200, key_heads)
     if token_order:
         tensors = {name: x.transpose(1, 2).contiguous().transpose(1, 2) for name, x in tensors.items()}
     q, k, v = gpu.place(tensors).values()

@@ -19,13 +19,6 @@ PORTABLE = range(_launchers.PORTABLE_TILES)
 HOPPER = range(_launchers.PORTABLE_TILES, _launchers.TILES)
 
 
-@pytest.fixture
-def hopper(gpu):
-    if torch.cuda.get_device_capability() != (9, 0) or torch.version.hip:
-        pytest.skip("needs a Hopper GPU")
-    return gpu
-
-
 def run_with_guards(backend, arguments):
     """Writes into the middle of a larger tensor, and checks the rest of it."""
     n, k, d, h, w = formula(**arguments).shape

@@ -1,5 +1,6 @@
 #include "decode/launch.h"
 #include "half/launch.h"
+#include "hopper/exact_launch.h"
 #include "kitchen/host/bindings.h"
 #include "rope/launch.h"
 #include "sol/launch.h"
@@ -9,6 +10,7 @@ PYBIND11_MODULE(_launchers, module) {
   kitchen::bind_context(module);
   kitchen::attention::exact::bind(module);
   kitchen::attention::exact::bind_windows(module);
+  kitchen::bind_launcher(module, "attend_exactly_on_hopper", kitchen::attention::exact::attend_on_hopper);
   kitchen::attention::decode::bind(module);
   kitchen::bind_launcher(module, "prepare", kitchen::attention::prepare);
   kitchen::bind_launcher(module, "attend_densely", kitchen::attention::attend_densely);

@@ -30,8 +30,9 @@ struct Scale {
   KITCHEN_DEVICE explicit Scale(float scale) : natural(scale), log2(scale * kLog2E) {}
 };
 
-// Takes `Groups` fragments of scores at a time, and holds `Steps` fragments of weighted values.
-template <Element E, int Groups, int Steps>
+// Takes `Groups` fragments of scores at a time, and holds `Steps` fragments of weighted values. With `Wary`,
+// an infinite product fails the test too: that is for operands which no packing has looked through.
+template <Element E, int Groups, int Steps, bool Wary = false>
 class Softmax {
  public:
   using Scores = Fragment[Groups];
@@ -56,6 +57,7 @@ class Softmax {
       added = raise(weights, products, [&](float product, int r) KITCHEN_INLINE {
         return fma(product, scale.log2, offset_[r]);
       });
+      if constexpr (Wary) notice_infinities(added, products);
       bool fits = true;
 #pragma unroll
       for (int r = 0; r < kLaneRows; ++r) fits &= added[r] <= kMostAdded;
@@ -122,6 +124,17 @@ class Softmax {
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) added[r] = partial[r][0] + partial[r][1];
     return added;
+  }
+
+  static KITCHEN_DEVICE void notice_infinities(PerRow& added, Scores& products) {
+#pragma unroll
+    for (int r = 0; r < kLaneRows; ++r) {
+      float any = 0;
+#pragma unroll
+      for (int i = 0; i < Groups * kLaneColumns; i += 2)
+        any = fma(at(products, r, i), at(products, r, i + 1), any);
+      added[r] = fma(any, 0.0f, added[r]);
+    }
   }
 
   // Moves a row's reference up to its highest score, if it is too far behind.

@@ -7,9 +7,9 @@
 // while they wait for a product. Blocks of three groups that share their tiles were 4 to 10% slower on an
 // H100 and an H200, at 16384 to 32768 dense keys.
 #include "hopper/args.h"
+#include "hopper/fragments.h"
 #include "int8/work.h"
 #include "kitchen/hopper/copy.h"
-#include "kitchen/hopper/wgmma.h"
 
 namespace kitchen::attention {
 namespace {
@@ -29,19 +29,6 @@ KITCHEN_DEVICE bool elected() {
   int chosen;
   asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.b32 %0, 1, 0, one; }" : "=r"(chosen));
   return chosen;
-}
-
-// Where wgmma has element i of a policy's fragment.
-KITCHEN_DEVICE constexpr int register_of(int fragment, int i) {
-  return 8 * fragment + (i & 1) + (i & 2) * 2 + (i & 4) / 2;
-}
-
-template <int Count>
-KITCHEN_DEVICE IntegerSums fragment_of(const i32 (&sums)[Count], int fragment) {
-  IntegerSums result;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) result[i] = sums[register_of(fragment, i)];
-  return result;
 }
 
 template <int D, int Tiles>

@@ -21,6 +21,10 @@ def _seen(q: Tensor, k: Tensor, is_causal: bool) -> int:
     return min(q.shape[2], k.shape[2]) if is_causal else k.shape[2]
 
 
+def _fits_hopper(gpu: Gpu, q: Tensor, mask: Tensor | None, is_causal: bool) -> bool:
+    return gpu.hopper and not 128 < q.shape[3] <= 256 and mask is None and not is_causal
+
+
 def _run(
     gpu: Gpu,
     outputs: tuple[Tensor, Tensor],
@@ -32,7 +36,28 @@ def _run(
     is_causal: bool,
     return_lse: bool,
 ) -> None:
-    out, lse = outputs
+    out, lse = _views.writable(outputs[0]), outputs[1] if return_lse else None
+    if _fits_hopper(gpu, q, mask, is_causal):
+        tensors = tuple(_views.view(x, 2) for x in (q, k, v, out))
+        sizes = *q.shape[:3], *k.shape[1:]
+        gpu.launch("attend_exactly_on_hopper", ELEMENTS[q.dtype], tensors, lse, sizes, scale, most_blocks)
+    else:
+        _pack_and_attend(gpu, out, lse, q, k, v, scale, mask, is_causal)
+    if out is not outputs[0]:
+        outputs[0].copy_(out[..., : q.shape[3]])
+
+
+def _pack_and_attend(
+    gpu: Gpu,
+    out: Tensor,
+    lse: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    mask: Tensor | None,
+    is_causal: bool,
+) -> None:
     batch, heads, rows, channels = q.shape
     key_heads, keys = k.shape[1], _seen(q, k, is_causal)
     packed_bytes = batch * key_heads * gpu.launchers.exact_packed_bytes(keys, channels)
@@ -40,17 +65,16 @@ def _run(
     if mask is not None and (mask.shape[3] == 1 or mask.stride(3) == 0):
         # Spelt out for every key, it would take memory quadratic in the length.
         mask, mask_keys = mask[..., :1], 4
-    wide = _views.writable(out)
     gpu.launch(
         "attend_exactly",
         element=ELEMENTS[q.dtype],
         q=_views.view(q, 2),
         k=_views.view(k, 2),
         v=_views.view(v, 2),
-        out=_views.view(wide, 2),
+        out=_views.view(out, 2),
         mask=_views.full_mask(mask, mask_keys),
         mask_keys=mask_keys,
-        lse=lse if return_lse else None,
+        lse=lse,
         workspace=scratch(q, 2 * packed_bytes),
         batch=batch,
         heads=heads,
@@ -62,8 +86,6 @@ def _run(
         causal=is_causal,
         most_blocks=most_blocks,
     )
-    if wide is not out:
-        out.copy_(wide[..., :channels])
 
 
 @cache
@@ -84,13 +106,22 @@ def _declines(
     return None
 
 
+def _torch_is_faster(
+    gpu: Gpu, q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None, is_causal: bool, lse: bool
+) -> bool:
+    # Hopper's loop multiplies a head's padding too.
+    if (q.shape[3] <= 64 or q.shape[3] == 128) and _fits_hopper(gpu, q, mask, is_causal):
+        return False
+    return torch_has_a_kernel(q, k, v, scale, mask, is_causal, lse)
+
+
 KERNELS = [
     Kernel(
         op="attention",
         family="attention",
         run=_run,
         declines=_declines,
-        torch_is_faster=lambda _gpu, *args: torch_has_a_kernel(*args),
+        torch_is_faster=_torch_is_faster,
         needs=("f16", "bf16"),
         replayable=True,
     )

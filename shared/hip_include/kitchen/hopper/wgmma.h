@@ -25,6 +25,12 @@ KITCHEN_DEVICE u64 describe(const void* first_row, int slice) {
   return kFixed | ((detail::shared_address(first_row) & 0x3ffff) / 16 + 2 * slice);
 }
 
+// Describes 16 rows of 16-bit numbers as the depth, for multiply_transposed. The columns come in SharedTiles
+// with rows of 128 bytes, `panel_bytes` apart.
+KITCHEN_DEVICE u64 describe_transposed(const void* first_row, u32 panel_bytes) {
+  return describe<128>(first_row, 0) + ((panel_bytes / 16 - 1) << 16);
+}
+
 // Before the first multiply, and after other instructions have touched its registers.
 KITCHEN_DEVICE void begin_multiplies() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 KITCHEN_DEVICE void commit_multiplies() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -126,6 +132,14 @@ KITCHEN_DEVICE void multiply(SumOf<E> (&sums)[Count], const Chunk& left, u64 rig
   KITCHEN_FROM_REGISTERS(e4m3, "k32.f32.e4m3.e4m3", ", 1, 1", "+f")
   KITCHEN_FROM_REGISTERS(f16, "k16.f32.f16.f16", ", 1, 1, 0", "+f")
   KITCHEN_FROM_REGISTERS(bf16, "k16.f32.bf16.bf16", ", 1, 1, 0", "+f")
+}
+
+// sums += left . right, where the right operand has a row for each step of depth.
+template <Element E, int Count>
+KITCHEN_DEVICE void multiply_transposed(float (&sums)[Count], const Chunk& left, u64 right) {
+  constexpr bool accumulate = true;
+  KITCHEN_FROM_REGISTERS(f16, "k16.f32.f16.f16", ", 1, 1, 1", "+f")
+  KITCHEN_FROM_REGISTERS(bf16, "k16.f32.bf16.bf16", ", 1, 1, 1", "+f")
 }
 // clang-format on
 

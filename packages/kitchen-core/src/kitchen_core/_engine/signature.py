@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kitchen_core._engine import dispatch, selection, tuning
-from kitchen_core._machine import platform
+from kitchen_core._machine import platform, plugin
 
 # No kernel asks more of an address.
 _ALIGNMENT = 16
@@ -24,7 +24,7 @@ def signature(function: Hashable, args: Iterable[Any]) -> tuple[Hashable, ...] |
     """A key for caches. None unless the arguments are plain tensors, scalars, and lists of those."""
     key: list[Any] = [
         function, selection.override.backend, selection.priority, selection.disabled, dispatch.failures,
-        tuning.current.table, platform.current,
+        tuning.current.table, platform.current, plugin.held_to_portable,
     ]  # fmt: skip
     return tuple(key) if _describe(args, key, torch.is_grad_enabled(), platform.current.place_of) else None
 

@@ -158,7 +158,7 @@ class Gpu:
             runtime = f"HIP {torch.version.hip}" if torch.version.hip else device.backend
             raise UnavailableError(f"torch's {runtime} runtime cannot be used: {error}") from error
         if device.target == HOPPER:
-            self._context.hopper = not _portable
+            self._context.hopper = not held_to_portable
             _hoppers.add(self)
         self._bound: dict[str, Callable[..., Any]] = {}
         self._in_order = {name: itemgetter(*names) for name, names in self.launchers.FIELDS.items()}
@@ -215,7 +215,7 @@ class Gpu:
 
 # Those that have Hopper's own loops, and whether they are held to the portable ones.
 _hoppers: "WeakSet[Gpu]" = WeakSet()
-_portable = False
+held_to_portable = False
 
 
 @contextmanager
@@ -223,12 +223,12 @@ def portable_loops() -> Iterator[None]:
     """Keep Hopper to the loops that a Radeon runs, in every wheel and thread, while the context lasts."""
 
     def switch(portable: bool) -> None:
-        global _portable
-        _portable = portable
+        global held_to_portable
+        held_to_portable = portable
         for gpu in _hoppers:
             gpu._context.hopper = not portable
 
-    previous = _portable
+    previous = held_to_portable
     switch(True)
     try:
         yield
