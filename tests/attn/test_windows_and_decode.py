@@ -68,7 +68,7 @@ def test_planes_more_than_4_gib_apart(gpu):
 
 
 def test_a_wave_multiplies_little_more_than_its_window(simulated):
-    """At 11 x 11 x 11 an inner wave's tiles hold 12 x 16 x 16 keys, and its block's 14 x 16 x 20."""
+    """At 11 x 11 x 11 an inner wave's tiles hold 12 x 16 x 16 keys, and its block's 12 x 20 x 20."""
     if simulated.name != "gfx1201":
         pytest.skip("the tiles are the same on every family")
     q = torch.randn(1, 16, 20, 24, 1, 64).half()

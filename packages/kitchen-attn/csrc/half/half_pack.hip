@@ -3,11 +3,12 @@
 // Needs: f16 bf16
 #include "half/pack.h"
 #include "window/args.h"
+#include "window/family.h"
 
 namespace kitchen::attention::exact {
 
 KITCHEN_KERNEL(half_pack, kPackThreads, 1, PackArgs) {
-  pack(args, [&](u32 head, u32 group) KITCHEN_INLINE {
+  pack<false>(args, [&](u32 head, u32 group) KITCHEN_INLINE {
     const u32 batch = head / args.heads, own_head = head % args.heads;
     return [=, &args](const View& view, int key) KITCHEN_INLINE {
       const int row = 16 * group + key;
@@ -18,7 +19,7 @@ KITCHEN_KERNEL(half_pack, kPackThreads, 1, PackArgs) {
 }
 
 KITCHEN_KERNEL(window_pack, kPackThreads, 1, WindowPackArgs) {
-  pack(args, [&](u32 index, u32 group) KITCHEN_INLINE {
+  pack<kWavesApart>(args, [&](u32 index, u32 group) KITCHEN_INLINE {
     const KeyTiles& tiles = args.tiles;
     const u32 head = tiles.first_head + index, batch = head / args.heads, own_head = head % args.heads;
     const u32 line = group / 2 / tiles.across.w;

@@ -18,6 +18,7 @@
 //   hide(products, first_row)          may replace products by -inf, and still call the tile plain
 #pragma once
 
+#include "half/output.h"
 #include "half/queries.h"
 #include "half/softmax.h"
 
@@ -132,7 +133,8 @@ class Loop {
 
     if constexpr (kSlices > 1) share_nans(rows[0].total);
 #pragma unroll
-    for (int g = 0; g < kRowGroups; ++g) write_rows(rows[g], work, wave_row + 16 * g, slice);
+    for (int g = 0; g < kRowGroups; ++g)
+      write_rows(rows[g], work, wave_row + 16 * g, slice.first, slice.count);
   }
 
  private:
@@ -228,29 +230,6 @@ class Loop {
     add_other_slice(zero_or_nan);
 #pragma unroll
     for (int r = 0; r < kLaneRows; ++r) total[r] += zero_or_nan[r];
-  }
-
-  template <class Work>
-  static KITCHEN_DEVICE void write_rows(const Rows& rows, const Work& work, int first_row,
-                                        const Slice& slice) {
-    const int channel = 16 * slice.first + opaque(Mma::first_column());
-    const int end = lesser(work.channels(), 16 * (slice.first + slice.count));
-#pragma unroll
-    for (int r = 0; r < kLaneRows; ++r) {
-      const auto [factor, lse] = rows.finish(r);
-      const int row = first_row + opaque(Mma::row(r));
-      u16* const to = work.output(row);
-      if (!to) continue;
-      if (channel == 0) work.store_lse(row, lse);
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        if (channel + 16 * step >= end) continue;
-        Packed<float, kLaneColumns> run;
-#pragma unroll
-        for (int c = 0; c < kLaneColumns; ++c) run[c] = rows.sums[step][r * kLaneColumns + c] * factor;
-        store_floats(dtype_of(E), to + channel, 16 * step, run);
-      }
-    }
   }
 };
 

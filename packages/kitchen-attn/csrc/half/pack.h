@@ -43,26 +43,56 @@ KITCHEN_DEVICE RowPairs read_row(const u16* row, int channel, int channels) {
   return bit_cast<RowPairs>(chunks);
 }
 
-KITCHEN_DEVICE void store_chunk(u8* fragment, int slot, int half, const Chunk& chunk) {
-  store(fragment + (16 * half + slot) * sizeof(Chunk), chunk);
-}
+// A block's fragments pass through shared memory, so that each store fills whole cache lines.
+class Staging {
+ public:
+  static constexpr int kFragments = kPackThreads / 2;
+
+  KITCHEN_DEVICE explicit Staging(u32 fragment) : fragment_(fragment) {}
+
+  KITCHEN_DEVICE Chunk* at(int, int slot, int half) const {
+    static KITCHEN_SHARED Chunk storage[kFragments][32];
+    return &storage[fragment_][(16 * half + slot) ^ fragment_ % 8];
+  }
+
+  // `ByLane` orders a fragment as the lanes hold it, and not as shared memory does.
+  template <bool ByLane>
+  static KITCHEN_DEVICE void write(u8* to, int fragments) {
+    const int lane = lane_index();
+    block_barrier();
+#pragma unroll 4
+    for (int i = wave_index(); i < fragments; i += kPackThreads / kWaveSize) {
+      u8* const own = to + i * kFragmentBytes + lane * sizeof(Chunk);
+      if constexpr (ByLane) {
+        store(own, Mma::load_right(Staging(i), 0, 0));
+      } else {
+        store(own, load<Chunk>(Staging(i).at(0, lane % 16, lane / 16)));
+      }
+    }
+  }
+
+ private:
+  u32 fragment_;
+};
 
 // rows_of(head, group) gives a function from (view, key of the sixteen) to that row, or null.
-template <class Args, class RowsOf>
+template <bool ByLane, class Args, class RowsOf>
 KITCHEN_DEVICE void pack(const Args& args, RowsOf rows_of) {
-  const i64 item = args.first_item + i64(block_x()) * kPackThreads + thread_index();
-  if (item >= args.items) return;
+  const i64 first = args.first_item + i64(block_x()) * kPackThreads;
+  const int count = lesser<i64>(args.items - first, kPackThreads);
+  const bool exists = thread_index() < count;
+  const i64 item = first + thread_index();
   // There are fewer than 2^32 groups: each takes 4 KiB or more.
   const int step = item & (args.steps - 1);
   const u32 half_group = item >> lowest_bit(args.steps), half = half_group % 2, group = half_group / 2;
   const auto row_of = rows_of(group / args.groups, group % args.groups);
-  const i64 fragment = (i64(group) * args.steps + step) * kFragmentBytes;
+  const Staging staging((group * args.steps + step) % Staging::kFragments);
 
   RowPairs k[8], v[8];
   static_for<8>([&](auto i) KITCHEN_INLINE {
     constexpr int kLow = column_at(decltype(i)::value), kHigh = column_at(8 + decltype(i)::value);
     const auto read = [&](const auto& view) KITCHEN_INLINE {
-      return read_row(row_of(view, half ? kHigh : kLow), 16 * step, args.channels);
+      return read_row(exists ? row_of(view, half ? kHigh : kLow) : nullptr, 16 * step, args.channels);
     };
     k[i] = read(args.k), v[i] = read(args.v);
   });
@@ -80,9 +110,12 @@ KITCHEN_DEVICE void pack(const Args& args, RowsOf rows_of) {
                   kHigh = slot_for(column_at(8 + decltype(i)::value));
 #pragma unroll
     for (int part = 0; part < 2; ++part) {
-      store_chunk(args.keys + fragment, half ? kHigh : kLow, part, ordered[part]);
+      store(staging.at(0, half ? kHigh : kLow, part), ordered[part]);
     }
   });
+
+  Staging::write<ByLane>(args.keys + first / 2 * kFragmentBytes, count / 2);
+  block_barrier();
 
   static_for<16>([&](auto slot) KITCHEN_INLINE {
     constexpr int kChannel = Mma::right_row(decltype(slot)::value), kByte = kChannel % 2 * 2;
@@ -92,8 +125,9 @@ KITCHEN_DEVICE void pack(const Args& args, RowsOf rows_of) {
       keys[i] = pick_bytes<kByte, kByte + 1, kByte + 4, kByte + 5>(v[2 * i][kChannel / 2],
                                                                    v[2 * i + 1][kChannel / 2]);
     }
-    store_chunk(args.values + fragment, slot, half, keys);
+    store(staging.at(0, slot, half), keys);
   });
+  Staging::write<ByLane>(args.values + first / 2 * kFragmentBytes, count / 2);
 }
 
 }  // namespace kitchen::attention::exact

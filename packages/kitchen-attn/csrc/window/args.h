@@ -1,6 +1,6 @@
 // Attention in windows of a (time, height, width) grid: its geometry, and its kernels' arguments.
 //
-// Queries go in boxes, so that neighbours share most of their keys: 4 x 4 x 8 to a block, and 2 x 4 x 4 to a
+// Queries go in boxes, so that neighbours share most of their keys: 2 x 8 x 8 to a block, and 2 x 4 x 4 to a
 // wave of 32. Keys are packed in tiles of 2 x 4 x 4. A grid that is `flat`, with one plane of queries or a
 // window for each plane, has 1 x 8 x 16, 1 x 4 x 8 and 1 x 4 x 8.
 #pragma once
@@ -20,7 +20,7 @@ struct Point {
   }
 };
 
-KITCHEN_SHARED_CODE Point block_extent(bool flat) { return flat ? Point{1, 8, 16} : Point{4, 4, 8}; }
+KITCHEN_SHARED_CODE Point block_extent(bool flat) { return flat ? Point{1, 8, 16} : Point{2, 8, 8}; }
 
 // Log2 of a tile's extent.
 KITCHEN_SHARED_CODE Point tile_bits(bool flat) { return flat ? Point{0, 2, 3} : Point{1, 2, 2}; }
@@ -29,7 +29,7 @@ KITCHEN_SHARED_CODE Point tile_bits(bool flat) { return flat ? Point{0, 2, 3} : 
 KITCHEN_SHARED_CODE Point query_in_block(int row, bool flat) {
   const int h = row >> 2 & 3, w = row & 3, first = row >> 4 & 1, second = row >> 5 & 1, third = row >> 6;
   return flat ? Point{0, h + 4 * second, w + 4 * first + 8 * third}
-              : Point{first + 2 * third, h, w + 4 * second};
+              : Point{first, h + 4 * third, w + 4 * second};
 }
 
 KITCHEN_SHARED_CODE Point key_in_tile(int key, bool flat) {

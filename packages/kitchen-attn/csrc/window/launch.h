@@ -37,7 +37,7 @@ class WindowPlan {
     std::ranges::copy(heights, args.heights), std::ranges::copy(widths, args.widths);
 
     KeyTiles& tiles = args.tiles;
-    tiles.flat = args.listed || planes == 1 || span == 1;
+    tiles.flat = args.listed || scores_when(true, height, width) <= scores_when(false, height, width);
     tiles.extent = {key_planes, height, width};
     const Point bits = tile_bits(tiles.flat), box = block_extent(tiles.flat);
     const auto within = [](int back, int bits) { return back & ((1 << bits) - 1); };
@@ -88,6 +88,16 @@ class WindowPlan {
   int planes_each;            // of queries
 
  private:
+  // About how many a head takes, with whole boxes of queries and whole tiles of keys.
+  double scores_when(bool flat, int height, int width) const {
+    const Point box = block_extent(flat), bits = tile_bits(flat);
+    const auto along = [](int queries, int box, int window, int bits) {
+      return double(round_up(queries, box)) * round_up(lesser(queries, box) + window - 1, 1 << bits);
+    };
+    return along(args.planes, box.t, args.size.t, bits.t) * along(height, box.h, args.size.h, bits.h) *
+           along(width, box.w, args.size.w, bits.w);
+  }
+
   i64 plane_bytes_;
 };
 

@@ -7,6 +7,7 @@
 #include "half/softmax.h"
 #include "kitchen/platform/select.h"
 #include "window/args.h"
+#include "window/family.h"
 
 namespace kitchen::attention::exact {
 
@@ -27,8 +28,10 @@ class WindowWork {
     const u32 group = args.heads / args.key_heads, head = tiles.first_head * group + item;
     batch_ = uniform(head / args.heads), head_ = uniform(head % args.heads);
 
-    const Window first = window_at(corner_);
-    const Window last = window_at(inside(corner_ + Point{box.t - 1, box.h - 1, box.w - 1}));
+    constexpr int kRows = kWavesApart ? shape_for(D).wave_rows : shape_for(D).rows;
+    const int first_row = kWavesApart ? wave_row : 0;
+    const Window first = window_at(inside(place_of(first_row)));
+    const Window last = window_at(inside(place_of(first_row + kRows - 1)));
     first_ = tiles.tile_of({first.t.first, first.h.first, first.w.first});
     const Point end = tiles.tile_of({last.t.end - 1, last.h.end - 1, last.w.end - 1});
     along_w_ = Steps(end.w + 1 - first_.w), along_h_ = Steps(end.h + 1 - first_.h);
@@ -37,11 +40,14 @@ class WindowWork {
     own_ = window_at(own_query());
   }
 
+  KITCHEN_DEVICE bool exists() const { return output(wave_row_); }
   KITCHEN_DEVICE int channels() const { return args_.channels; }
   KITCHEN_DEVICE float scale() const { return args_.scale; }
   KITCHEN_DEVICE int count() const { return count_; }
   KITCHEN_DEVICE const u8* keys(int tile) const { return args_.keys + tile_offset(tile); }
   KITCHEN_DEVICE const u8* values(int tile) const { return args_.values + tile_offset(tile); }
+
+  KITCHEN_DEVICE const u8* values_beside(const u8* keys) const { return args_.values + (keys - args_.keys); }
 
   // A row outside the grid repeats the nearest.
   KITCHEN_DEVICE const u16* query(int row) const { return args_.q.row(batch_, head_, inside(place_of(row))); }
@@ -55,23 +61,19 @@ class WindowWork {
   static KITCHEN_DEVICE void store_lse(int, float) {}
 
   KITCHEN_DEVICE void prepare(int tile) {
-    const bool flat = args_.tiles.flat;
-    const Point corner = args_.tiles.corner_of(tile_at(tile)), bits = tile_bits(flat);
-    if (args_.listed) {
-      const WindowArgs& args = reread(args_);
-      const Point at = own_query();
-      own_.h = window_of(at.h, args.rule_h, args.heights[corner.t], args.tiles.extent.h);
-      own_.w = window_of(at.w, args.rule_w, args.widths[corner.t], args.tiles.extent.w);
-    }
-    const u32 of_line = run_of_bits(own_.w, corner.w, bits.w, 0);
-    const u32 planes = run_of_bits(own_.t, corner.t, bits.t, 0);
-    if (flat) {
-      const u32 lines = run_of_bits(own_.h, corner.h, bits.h, 0) * 0x204081u & 0x01010101u;
-      visible_ = planes ? lines * of_line : 0;
-    } else {
-      const u32 of_plane = of_line * 0x1111u & run_of_bits(own_.h, corner.h, bits.h, 2);
-      visible_ = of_plane * (planes * 0x8001u & 0x10001u);
-    }
+    const Point at = tile_at(tile);
+    prepare_line(at);
+    prepare_in_line(at.w - first_.w);
+  }
+
+  // The same in two steps, for a loop that takes a line of tiles at a time. They are packed end to end.
+  KITCHEN_DEVICE int line_length() const { return along_w_.count; }
+  KITCHEN_DEVICE void prepare_line(int first_tile) { prepare_line(tile_at(first_tile)); }
+
+  KITCHEN_DEVICE void prepare_in_line(int index) {
+    const int bits = tile_bits(args_.tiles.flat).w;
+    visible_ =
+        line_starts_ * run_of_bits(own_.w, ((first_.w + index) << bits) - args_.tiles.shift.w, bits, 0);
   }
 
   KITCHEN_DEVICE bool sees_any() const { return ballot(visible_); }
@@ -122,6 +124,23 @@ class WindowWork {
     return before(span.end) - before(span.first);
   }
 
+  KITCHEN_DEVICE void prepare_line(const Point& tile) {
+    const bool flat = args_.tiles.flat;
+    const Point corner = args_.tiles.corner_of(tile), bits = tile_bits(flat);
+    if (args_.listed) {
+      const WindowArgs& args = reread(args_);
+      const Point at = own_query();
+      own_.h = window_of(at.h, args.rule_h, args.heights[corner.t], args.tiles.extent.h);
+      own_.w = window_of(at.w, args.rule_w, args.widths[corner.t], args.tiles.extent.w);
+    }
+    const u32 planes = run_of_bits(own_.t, corner.t, bits.t, 0);
+    if (flat) {
+      line_starts_ = planes ? run_of_bits(own_.h, corner.h, bits.h, 0) * 0x204081u & 0x01010101u : 0;
+    } else {
+      line_starts_ = (run_of_bits(own_.h, corner.h, bits.h, 2) & 0x1111u) * (planes * 0x8001u & 0x10001u);
+    }
+  }
+
   KITCHEN_DEVICE Point place_of(int row) const { return corner_ + query_in_block(row, args_.tiles.flat); }
 
   KITCHEN_DEVICE Point inside(const Point& at) const {
@@ -156,7 +175,8 @@ class WindowWork {
   u32 batch_, head_;
   int count_, first_plane_;  // the last is where the head's plane 0 would be packed
   Window own_;
-  u32 visible_ = 0;
+  // A bit for each key of the tile that the lane's query sees, and for the first of each such row of keys.
+  u32 visible_ = 0, line_starts_ = 0;
 };
 
 }  // namespace kitchen::attention::exact
