@@ -9,6 +9,8 @@ constexpr int kThreads = 128;
 // A block takes this many of the queries that share a key head.
 constexpr int kRows = 4;
 constexpr int kMostParts = 64;
+// How many fit on a multiprocessor. The parts are as many as then run at once.
+constexpr int kBlocksEach = 2;
 
 struct Args {
   View q, k, v;

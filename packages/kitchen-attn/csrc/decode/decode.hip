@@ -7,152 +7,191 @@ namespace kitchen::attention::decode {
 namespace {
 
 using Eight = Packed<float, 8>;
-// How many keys a team of lanes has in flight.
-constexpr int kAhead = 4;
-
-// One row's average so far, of which a lane has 8 channels.
-struct Running {
-  Eight sums = {};
-  float top = kLowest, total = 0;
-};
-
-KITCHEN_DEVICE float team_sum(float value, int lane_bits) {
-  value = reduce_lanes<8>(value, Sum{});
-  if (lane_bits > 3) value += shuffle_xor<8>(value);
-  if (lane_bits > 4) value += shuffle_xor<16>(value);
-  return value;
-}
+using Weight = Packed<float, 2>;  // the top score and the total
+// How many keys a team of lanes takes at a time. As many again are in flight.
+constexpr int kKeys = 4;
+constexpr int kWaves = kThreads / kWaveSize;
+static_assert(kRows == 4 && kWaves == kRows);
 
 KITCHEN_DEVICE const u16* start_of(const View& view, u32 batch, u32 head, int channel) {
   return static_cast<const u16*>(view.data) + batch * view.batch_stride + head * view.head_stride + channel;
 }
 
-// Joins averages whose (top, total) and sum are given by index.
-template <class Weight, class Value>
-KITCHEN_DEVICE Packed<float, 4> joined(int count, Weight weight, Value value) {
-  float top = kLowest, total = 0, sum = 0;
-#pragma unroll 4
-  for (int i = 0; i < count; ++i) top = fmax(top, weight(i)[0]);
-#pragma unroll 4
-  for (int i = 0; i < count; ++i) {
-    const float factor = fast_exp2(weight(i)[0] - top);
-    total = fma(weight(i)[1], factor, total), sum = fma(value(i), factor, sum);
+// A lane holds the block's rows in an order of its own: its r-th is row r ^ (lane % 4). So four neighbours
+// share the rows' sums and softmax without a selection, and each does that of its first row.
+KITCHEN_DEVICE float team_sum(const Four& rows, int lane_bits) {
+  float own = rows[0] + shuffle_xor<1>(rows[1]) + shuffle_xor<2>(rows[2] + shuffle_xor<1>(rows[3]));
+  own += shuffle_xor<4>(own);
+  if (lane_bits > 3) own += shuffle_xor<8>(own);
+  if (lane_bits > 4) own += shuffle_xor<16>(own);
+  return own;
+}
+
+KITCHEN_DEVICE Four of_each_row(float own) {
+  return {{own, shuffle_xor<1>(own), shuffle_xor<2>(own), shuffle_xor<3>(own)}};
+}
+
+// Of a team's keys from `first` to `end`, of which a lane has 8 channels.
+class Average {
+ public:
+  Eight q[kRows], sums[kRows] = {};
+  int seen[kRows];
+  float top = kLowest, total = 0;
+
+  // Key i is `first + i * stride`. With `is_whole`, every row sees all of them.
+  KITCHEN_DEVICE void add(Dtype dtype, const Chunk (&k)[kKeys], const Chunk (&v)[kKeys], int first,
+                          int stride, int lane_bits, bool is_whole) {
+    float scores[kKeys], next = top;
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) {
+      const Eight key = unpack_all<8>(dtype, k[i]);
+      Four products = {};
+#pragma unroll
+      for (int j = 0; j < 8 * kRows; ++j) products[j % 4] = fma(q[j % 4][j / 4], key[j / 4], products[j % 4]);
+      const float score = team_sum(products, lane_bits);
+      // A score of -inf would pass for a mask.
+      scores[i] = is_whole || first + i * stride < seen[0] ? fma(score, 0.0f, score) : -kInfinity;
+      next = fmax(next, scores[i]);
+    }
+    if (ballot(next != top)) {
+      const Four factors = of_each_row(fast_exp2(top - next));
+      top = next, total *= factors[0];
+#pragma unroll
+      for (int j = 0; j < 8 * kRows; ++j) sums[j / 8][j % 8] *= factors[j / 8];
+    }
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) {
+      const Four weights = of_each_row(fast_exp2(scores[i] - top));
+      const Eight value = unpack_all<8>(dtype, v[i]);
+      total += weights[0];
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        // No weight is small enough to hide a NaN.
+        if (!is_whole && first + i * stride >= seen[r]) continue;
+#pragma unroll
+        for (int c = 0; c < 8; ++c) sums[r][c] = fma(weights[r], value[c], sums[r][c]);
+      }
+    }
   }
-  return {{top, total, sum}};
+};
+
+// The grid is (part, some rows of a key head, key head through the batch).
+template <Dtype Type>
+KITCHEN_DEVICE void attend_to_part(const Args& args) {
+  const u32 batch = u32(block_z()) / args.key_heads, key_head = u32(block_z()) % args.key_heads;
+  const int rows = args.heads / args.key_heads * args.steps, first_row = block_y() * kRows;
+  const int team = thread_index() >> args.lane_bits, teams = kThreads >> args.lane_bits;
+  const int channel = 8 * (thread_index() & ((1 << args.lane_bits) - 1)), order = thread_index() % kRows;
+  const int read_channel = lesser(channel, args.channels - 8);
+  const int length = lesser(greater(uniform(args.lengths[batch]), 0), args.capacity);
+  const int stride = kKeys * teams, share = round_up(ceil_div(length, args.parts), stride);
+  const int first = lesser(block_x() * share, length), end = lesser(first + share, length);
+  const int seen_by_all = lesser(args.causal ? length - (args.steps - 1) : length, end);
+
+  const u16* const keys = start_of(args.k, batch, key_head, read_channel);
+  const u16* const values = start_of(args.v, batch, key_head, read_channel);
+  struct Some {
+    Chunk k[kKeys], v[kKeys];
+  };
+  const auto fetch = [&](Some& some, int base) KITCHEN_INLINE {
+    if (base >= end) return;
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) {
+      const u32 key = lesser(base + i * teams + team, end - 1);
+      some.k[i] = load<Chunk>(keys + key * args.k.row_stride);
+      some.v[i] = load<Chunk>(values + key * args.v.row_stride);
+    }
+  };
+  Some now = {}, next = {};
+  fetch(now, first);
+
+  Average average;
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) {
+    const u32 row = key_head * rows + lesser(first_row + (r ^ order), rows - 1), step = row % args.steps;
+    const u16* from = start_of(args.q, batch, row / args.steps, read_channel) + step * args.q.row_stride;
+    average.q[r] = unpack_all<8>(Type, load<Chunk>(from));
+#pragma unroll
+    for (float& value : average.q[r].values) value *= channel < args.channels ? args.scale * kLog2E : 0.0f;
+    average.seen[r] = lesser(args.causal ? length - (args.steps - 1 - int(step)) : length, end);
+  }
+
+  int base = first;
+  const auto take = [&](bool is_whole) KITCHEN_INLINE {
+    fetch(next, base + stride);
+    average.add(Type, now.k, now.v, base + team, teams, args.lane_bits, is_whole);
+    now = next, base += stride;
+  };
+#pragma unroll 2
+  while (base + stride <= seen_by_all) take(true);
+#pragma unroll 1
+  while (base < end) take(false);
+
+  static KITCHEN_SHARED Eight sums[kRows][kThreads];
+  static KITCHEN_SHARED Weight weights[kRows][kThreads / 8];
+#pragma unroll
+  for (int r = 0; r < kRows; ++r) store(&sums[r ^ order][thread_index()], average.sums[r]);
+  if (channel < 8 * kRows) store(&weights[order][team], Weight{{average.top, average.total}});
+  block_barrier();
+
+  // Each wave joins the teams of one row.
+  const int row = wave_index(), lane = lane_index();
+  if (first_row + row >= rows) return;
+  const Weight own = lane < teams ? load<Weight>(&weights[row][lane]) : Weight{{kLowest, 0}};
+  const float top = reduce_lanes(own[0], Max{}), factor = fast_exp2(own[0] - top);
+  Eight all = {};
+#pragma unroll 4
+  for (int i = 0; i < teams; ++i) {
+    const Eight part = load<Eight>(&sums[row][(i << args.lane_bits) + channel / 8]);
+    const float its_factor = bit_cast<float>(shuffle(bit_cast<u32>(factor), i));
+#pragma unroll
+    for (int c = 0; c < 8; ++c) all[c] = fma(part[c], its_factor, all[c]);
+  }
+  const i64 slot = (i64(block_z()) * rows + first_row + row) * args.parts + block_x();
+  const float total = reduce_lanes(own[1] * factor, Sum{});
+  if (8 * lane < args.channels) store(args.sums + slot * args.channels + channel, all);
+  if (lane == 0) store(args.weights + 2 * slot, Weight{{top, total}});
 }
 
 }  // namespace
 
-// The grid is (part, some rows of a key head, key head through the batch).
-KITCHEN_KERNEL(decode_parts, kThreads, 2, Args) {
-  const u32 batch = u32(block_z()) / args.key_heads, key_head = u32(block_z()) % args.key_heads;
-  const int rows = args.heads / args.key_heads * args.steps, first_row = block_y() * kRows;
-  const int team = thread_index() >> args.lane_bits, teams = kThreads >> args.lane_bits;
-  const int channel = 8 * (thread_index() & ((1 << args.lane_bits) - 1));
-  const int read_channel = lesser(channel, args.channels - 8);
-  const int length = lesser(greater(uniform(args.lengths[batch]), 0), args.capacity);
-  const int share = round_up(ceil_div(length, args.parts), kAhead * teams);
-  const int first = lesser(block_x() * share, length), end = lesser(first + share, length);
+KITCHEN_KERNEL(decode_parts_f16, kThreads, kBlocksEach, Args) { attend_to_part<Dtype::f16>(args); }
+KITCHEN_KERNEL(decode_parts_bf16, kThreads, kBlocksEach, Args) { attend_to_part<Dtype::bf16>(args); }
 
-  Eight q[kRows];
-  int seen[kRows];
-#pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    const u32 row = key_head * rows + lesser(first_row + r, rows - 1), step = row % args.steps;
-    const u16* from = start_of(args.q, batch, row / args.steps, read_channel) + step * args.q.row_stride;
-    q[r] = unpack_all<8>(args.q.dtype, load<Chunk>(from));
-#pragma unroll
-    for (float& value : q[r].values) value *= channel < args.channels ? args.scale * kLog2E : 0.0f;
-    seen[r] = lesser(args.causal ? length - (args.steps - 1 - int(step)) : length, end);
-  }
-
-  const u16 *const keys = start_of(args.k, batch, key_head, read_channel), *const values = start_of(
-                                                                               args.v, batch, key_head,
-                                                                               read_channel);
-  Running running[kRows];
-#pragma unroll 1
-  for (int base = first; base < end; base += kAhead * teams) {
-    Chunk k[kAhead], v[kAhead];
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) {
-      const u32 key = lesser(base + i * teams + team, end - 1);
-      k[i] = load<Chunk>(keys + key * args.k.row_stride),
-      v[i] = load<Chunk>(values + key * args.v.row_stride);
-    }
-    float weights[kRows][kAhead];
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) {
-      const Eight key = unpack_all<8>(args.q.dtype, k[i]);
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        float score = 0;
-#pragma unroll
-        for (int c = 0; c < 8; ++c) score = fma(q[r][c], key[c], score);
-        score = team_sum(score, args.lane_bits);
-        // A score of -inf would pass for a mask.
-        weights[r][i] = base + i * teams + team < seen[r] ? fma(score, 0.0f, score) : -kInfinity;
-      }
-    }
-#pragma unroll
-    for (int r = 0; r < kRows; ++r) {
-      Running& own = running[r];
-      const float top =
-          fmax(fmax(own.top, fmax(weights[r][0], weights[r][1])), fmax(weights[r][2], weights[r][3]));
-      const float factor = fast_exp2(own.top - top);
-      own.top = top, own.total *= factor;
-#pragma unroll
-      for (float& sum : own.sums.values) sum *= factor;
-#pragma unroll
-      for (float& weight : weights[r]) weight = fast_exp2(weight - top), own.total += weight;
-    }
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) {
-      const Eight value = unpack_all<8>(args.q.dtype, v[i]);
-#pragma unroll
-      for (int r = 0; r < kRows; ++r) {
-        // No weight is small enough to hide a NaN.
-        if (base + i * teams + team >= seen[r]) continue;
-#pragma unroll
-        for (int c = 0; c < 8; ++c) running[r].sums[c] = fma(weights[r][i], value[c], running[r].sums[c]);
-      }
-    }
-  }
-
-  static KITCHEN_SHARED Eight sums[kRows][kThreads];
-  static KITCHEN_SHARED Packed<float, 2> totals[kRows][kThreads / 8];
-#pragma unroll
-  for (int r = 0; r < kRows; ++r) {
-    store(&sums[r][thread_index()], running[r].sums);
-    if (channel == 0) store(&totals[r][team], Packed<float, 2>{{running[r].top, running[r].total}});
-  }
-  block_barrier();
-#pragma unroll 1
-  for (int r = 0; r < lesser(kRows, rows - first_row); ++r) {
-    const i64 slot = (i64(block_z()) * rows + first_row + r) * args.parts + block_x();
-#pragma unroll 1
-    for (int c = thread_index(); c < args.channels; c += kThreads) {
-      const auto all = joined(
-          teams, [&](int i) KITCHEN_INLINE { return load<Packed<float, 2>>(&totals[r][i]); },
-          [&](int i) KITCHEN_INLINE { return sums[r][(i << args.lane_bits) + c / 8][c % 8]; });
-      args.sums[slot * args.channels + c] = all[2];
-      if (c == 0) store(args.weights + 2 * slot, Packed<float, 2>{{all[0], all[1]}});
-    }
-  }
-}
-
-// The grid is (query, stretch of channels).
+// The grid is (query, 32 channels). Each wave takes a quarter of the parts, with all its loads in flight.
 KITCHEN_KERNEL(decode_join, kThreads, 1, Args) {
-  const int channel = block_y() * kThreads + thread_index();
-  if (channel >= args.channels) return;
+  constexpr int kEach = kMostParts / kWaves;
+  const int channel = block_y() * kWaveSize + lane_index();
   const u32 query = block_x(), step = query % args.steps, head = query / args.steps;
-  const i64 first = i64(query) * args.parts;
-  const auto all = joined(
-      args.parts,
-      [&](int i) KITCHEN_INLINE { return load<Packed<float, 2>>(args.weights + 2 * (first + i)); },
-      [&](int i) KITCHEN_INLINE { return args.sums[(first + i) * args.channels + channel]; });
+  Weight weights[kEach];
+  float sums[kEach], top = kLowest, total = 0, sum = 0;
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const i64 slot = i64(query) * args.parts + lesser(i * kWaves + wave_index(), args.parts - 1);
+    weights[i] = load<Weight>(args.weights + 2 * slot);
+    sums[i] = args.sums[slot * args.channels + lesser(channel, args.channels - 1)];
+  }
+#pragma unroll
+  for (const Weight& weight : weights) top = fmax(top, weight[0]);
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) {
+    const float factor = i * kWaves + wave_index() < args.parts ? fast_exp2(weights[i][0] - top) : 0;
+    total = fma(weights[i][1], factor, total), sum = fma(sums[i], factor, sum);
+  }
+
+  static KITCHEN_SHARED Four quarters[kWaves][kWaveSize];
+  store(&quarters[wave_index()][lane_index()], Four{{top, total, sum}});
+  block_barrier();
+  if (wave_index() > 0 || channel >= args.channels) return;
+#pragma unroll
+  for (int i = 1; i < kWaves; ++i) {
+    const auto other = load<Four>(&quarters[i][lane_index()]);
+    const float next = fmax(top, other[0]), ours = fast_exp2(top - next), theirs = fast_exp2(other[0] - next);
+    top = next, total = fma(total, ours, other[1] * theirs), sum = fma(sum, ours, other[2] * theirs);
+  }
   const i64 row = (i64(head / args.heads) * args.steps + step) * args.heads + head % args.heads;
-  store_float(args.q.dtype, args.out, row * args.channels + channel, all[1] == 0 ? 0 : all[2] / all[1]);
-  if (channel == 0) args.lse[query] = (all[0] + fast_log2(all[1])) * (1 / kLog2E);
+  store_float(args.q.dtype, args.out, row * args.channels + channel, total == 0 ? 0 : sum / total);
+  if (channel == 0) args.lse[query] = (top + fast_log2(total)) * (1 / kLog2E);
 }
 
 }  // namespace kitchen::attention::decode

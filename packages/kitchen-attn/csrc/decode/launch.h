@@ -16,7 +16,7 @@ inline int parts_for(const Sizes& sizes, int multiprocessors) {
   const auto [batch, heads, steps, key_heads, capacity, channels] = sizes;
   const i64 blocks = i64(batch) * key_heads * ceil_div(heads / key_heads * steps, kRows);
   return int(
-      std::clamp<i64>(lesser<i64>(ceil_div<i64>(4 * multiprocessors, blocks), capacity / 64), 1, kMostParts));
+      std::clamp<i64>(lesser<i64>(kBlocksEach * multiprocessors / blocks, capacity / 64), 1, kMostParts));
 }
 
 // The workspace has channels + 2 floats for each query and part.
@@ -29,8 +29,8 @@ inline void attend(const Queue& queue, Sizes sizes, ViewArgument q, ViewArgument
                      .k = to_view(k),
                      .v = to_view(v),
                      .lengths = lengths,
-                     .sums = workspace + queries * parts * 8,
-                     .weights = workspace,
+                     .sums = workspace,
+                     .weights = workspace + queries * parts * channels * 4,
                      .out = out,
                      .lse = lse,
                      .heads = heads,
@@ -45,8 +45,10 @@ inline void attend(const Queue& queue, Sizes sizes, ViewArgument q, ViewArgument
                      .causal = causal,
                      .scale = scale};
   const Grid grid = {parts, ceil_div(heads / key_heads * steps, kRows), i64(batch) * key_heads};
-  queue.launch({"decode", "decode_parts", grid, kThreads}, args);
-  queue.launch({"decode", "decode_join", {queries, ceil_div(channels, kThreads)}, kThreads}, args);
+  queue.launch(
+      {"decode", args.q.dtype == Dtype::f16 ? "decode_parts_f16" : "decode_parts_bf16", grid, kThreads},
+      args);
+  queue.launch({"decode", "decode_join", {queries, ceil_div(channels, kWaveSize)}, kThreads}, args);
 }
 
 inline void bind(pybind11::module_& module) {
