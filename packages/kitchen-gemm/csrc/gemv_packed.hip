@@ -2,7 +2,7 @@
 //
 // A wave owns two columns, and each of its lanes a run of K in every round.
 #include "epilogue.h"
-#include "kitchen/packed/decode.h"
+#include "kitchen/packed/integers.h"
 
 namespace kitchen {
 namespace {
@@ -70,9 +70,10 @@ KITCHEN_KERNEL(gemv_floats, kGemvThreads, 4, PackedGemvArgs) {
 
 KITCHEN_KERNEL(gemv_integers, kGemvThreads, 6, PackedGemvArgs) {
   const Matrix left = args.left.around(0);
+  const packed::IntegerReader reader(args.weight, kGemvThreads);
   multiply<i32>(args, [&](auto& totals, const auto& places, bool inside) KITCHEN_INLINE {
     Chunk weights[kColumns] = {};
-    packed::read_integers(args.weight, places, weights);
+    reader.read(places, weights);
     const u32 column = places[0].run * kPackedRun;
 #pragma unroll
     for (int r = 0; r < kPackedGemvRows; ++r) {

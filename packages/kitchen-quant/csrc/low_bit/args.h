@@ -6,9 +6,12 @@
 
 namespace kitchen {
 
+// How many runs a thread expands, with their loads in flight together.
+constexpr int kFloatRuns = 2, kIntegerRuns = 8;
+
 // The matrix has fewer than 2^31 runs.
 struct ExpandArgs {
-  FlatGrid grid;
+  u32 runs;
   PackedMatrix matrix;
   Divisor row_runs;
   void* out;

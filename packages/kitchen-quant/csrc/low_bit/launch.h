@@ -10,9 +10,11 @@ namespace kitchen {
 inline void expand(const Queue& queue, const PackedArgument& weight, Address out, Dtype dtype,
                    Address row_scales, u32 group_size) {
   const PackedMatrix matrix = to_matrix(weight);
-  launch_flat(queue, "expand", is_integer(matrix.packing) ? "expand_integers" : "expand_floats",
-              i64(matrix.rows) * matrix.runs * kPackedRun, true,
-              ExpandArgs{{}, matrix, Divisor::of(matrix.runs), out, dtype, row_scales, group_size});
+  const u32 runs = matrix.rows * matrix.runs;
+  const int each = is_integer(matrix.packing) ? kIntegerRuns : kFloatRuns;
+  const char* kernel = is_integer(matrix.packing) ? "expand_integers" : "expand_floats";
+  queue.launch({"expand", kernel, {ceil_div<i64>(runs, each * kFlatThreads)}, kFlatThreads},
+               ExpandArgs{runs, matrix, Divisor::of(matrix.runs), out, dtype, row_scales, group_size});
 }
 
 inline void recode(const Queue& queue, const Plan& plan, const PackedArgument& weight, u32 group_size,

@@ -36,6 +36,14 @@ KITCHEN_DEVICE float power_of_two(u32 e8m0) {
   return e8m0 == 255 ? kNan : bit_cast<float>(e8m0 ? e8m0 << 23 : 1u << 22);
 }
 
+// load_float with no branch, under which each load would wait for the one before.
+KITCHEN_DEVICE float float_at(Dtype dtype, const void* base, u64 index) {
+  const bool is_wide = dtype == Dtype::f32;
+  const u16* const halves = static_cast<const u16*>(base) + (index << is_wide);
+  const u32 low = halves[0], high = halves[is_wide];
+  return dtype == Dtype::f16 ? f16_to_float(low) : bit_cast<float>(high << 16 | (is_wide ? low : 0));
+}
+
 template <Packing P>
 KITCHEN_DEVICE Affine read_affine(const PackedMatrix& matrix, Place place) {
   const auto [index, run] = place;
@@ -58,9 +66,9 @@ KITCHEN_DEVICE Affine read_affine(const PackedMatrix& matrix, Place place) {
     const u32 flip = P == Packing::svdquant ? in_each_byte(8) : 0;
     const Chunk codes =
         each_word(spread_nibbles(row + 8 * run), [&](u32 word, int) KITCHEN_INLINE { return word ^ flip; });
-    Affine affine = centred(codes, load_float(matrix.scale_dtype, matrix.scales, at),
+    Affine affine = centred(codes, float_at(matrix.scale_dtype, matrix.scales, at),
                             P == Packing::svdquant_unsigned ? 0 : 8);
-    if constexpr (P == Packing::awq) affine.offset += load_float(matrix.scale_dtype, matrix.extra, at);
+    if constexpr (P == Packing::awq) affine.offset += float_at(matrix.scale_dtype, matrix.extra, at);
     return affine;
   }
 }
@@ -98,71 +106,6 @@ KITCHEN_DEVICE Values values_of(const PackedMatrix& matrix, const Affine& affine
     }
   }
   return values;
-}
-
-template <class Level>
-KITCHEN_DEVICE u32 four_codes(float step, Level level) {
-  Packed<float, 4> steps;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) steps[i] = fmin(fmax(level(i) * step, -127.0f), 127.0f);
-  return pack_i8(steps);
-}
-
-template <Packing P>
-KITCHEN_DEVICE Chunk read_planes(const u8* row, u32 run, u32 runs) {
-  if constexpr (P == Packing::w3a8) {
-    return with_high_bits(spread_pairs(load<u32>(row + 4 * run)),
-                          spread_bits(load<u16>(row + 4 * runs + 2 * run)), 2);
-  }
-  const Chunk low = spread_nibbles(row + 8 * run);
-  if constexpr (P == Packing::w5a8)
-    return with_high_bits(low, spread_bits(load<u16>(row + 8 * runs + 2 * run)), 4);
-  if constexpr (P == Packing::w6a8)
-    return with_high_bits(low, spread_pairs(load<u32>(row + 8 * runs + 4 * run)), 4);
-  return low;
-}
-
-// For a format that decodes to INT8 codes.
-template <int Count>
-KITCHEN_DEVICE void read_integers(const PackedMatrix& matrix, const Place (&places)[Count],
-                                  Chunk (&runs)[Count]) {
-  with_packing<Packing::int4, Packing::w6a8>(matrix, [&](auto packing) KITCHEN_INLINE {
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      const u8* const row = matrix.data + u64(places[i].row) * matrix.row_bytes;
-      runs[i] = read_planes<Packing(decltype(packing)::value)>(row, places[i].run, matrix.runs);
-    }
-  });
-  if (matrix.packing == Packing::int4) {
-#pragma unroll
-    for (Chunk& run : runs)
-      run = each_word(run, [](u32 word, int) KITCHEN_INLINE { return sign_extended(word); });
-    return;
-  }
-  float steps[Count];
-#pragma unroll
-  for (int i = 0; i < Count; ++i) {
-    const u64 at = u64(places[i].row) * matrix.scale_pitch + group_of(matrix, places[i].run);
-    steps[i] =
-        matrix.scale_dtype == Dtype::f32 ? load<float>(matrix.scales + 4 * at) : e4m3_at(matrix.scales + at);
-  }
-  const float* const codebook = static_cast<const float*>(matrix.extra);
-  const int last = (8 << (int(matrix.packing) - int(Packing::w3a8))) - 1;
-#pragma unroll
-  for (int i = 0; i < Count; ++i) {
-    if (codebook) {
-      const Chunk table = each_word({}, [&](u32, int word) KITCHEN_INLINE {
-        return four_codes(steps[i], [&](int c) KITCHEN_INLINE { return codebook[(4 * word + c) & last]; });
-      });
-      runs[i] = each_word(runs[i], [&](u32 word, int) KITCHEN_INLINE { return look_up(table, word); });
-    } else {
-      const float middle = float((last + 1) / 2);
-      runs[i] = each_word(runs[i], [&](u32 word, int) KITCHEN_INLINE {
-        return four_codes(steps[i],
-                          [&](int c) KITCHEN_INLINE { return float(word >> 8 * c & 0xff) - middle; });
-      });
-    }
-  }
 }
 
 }  // namespace kitchen::packed
