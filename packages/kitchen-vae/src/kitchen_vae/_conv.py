@@ -152,6 +152,7 @@ KERNELS = with_out(
         declines=declines,
         torch_is_faster=torch_is_faster,
         needs=("f16", "bf16"),
+        replayable=True,
         variants=_tiles,
     )
 )

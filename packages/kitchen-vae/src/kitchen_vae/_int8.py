@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from kitchen_core._ops.vae.conv_parts import parts
-from kitchen_core._ops.vae.group_stats import empty_stats
 from kitchen_core._ops.vae.volumes import one_frame
-from kitchen_core._sdk import DTYPE_CODES, Gpu, Kernel
-from kitchen_vae._norm import stats
+from kitchen_core._sdk import DTYPE_CODES, Gpu, Kernel, scratch
+from kitchen_vae._norm import own_stats
 from kitchen_vae._tensors import aligned, per_channel, strided, typed, volume
 
 # For tests and tuning: the index of a tile to use instead of the chosen one.
@@ -27,10 +26,8 @@ def quantize_image(
     silu: bool,
     parts: int = 0,
 ) -> None:
-    (codes, scales), x, given = outputs, volume(one_frame(x)), None
-    if num_groups:
-        given = empty_stats(x, num_groups, False)
-        stats(gpu, given, x, num_groups, False, eps)
+    (codes, scales), x = outputs, volume(one_frame(x))
+    given = own_stats(gpu, x, num_groups, False, eps) if num_groups else None
     gpu.launch(
         "quantize_image",
         x=(x, x.stride()),
@@ -45,7 +42,7 @@ def quantize_image(
         codes=codes,
         scales=scales,
         codes_shape=codes.shape,
-        maxima=scales.new_empty(scales.numel() * gpu.launchers.MOST_PATCH_PARTS),
+        maxima=scratch(x, scales.nbytes * gpu.launchers.MOST_PATCH_PARTS),
         parts=parts,
     )
 
@@ -116,15 +113,17 @@ KERNELS = [
         family="int8_conv",
         run=quantize_image,
         declines=_too_many_pixels,
+        replayable=True,
         variants=lambda _: [{"parts": 3}],
     ),
-    Kernel(op="quantize_int8_conv_weight", family="int8_conv", run=_quantize_filters),
+    Kernel(op="quantize_int8_conv_weight", family="int8_conv", run=_quantize_filters, replayable=True),
     Kernel(
         op="int8_conv2d",
         family="int8_conv",
         run=_convolve,
         declines=_too_many_pixels,
         needs=("i8",),
+        replayable=True,
         variants=lambda gpu: [{"tile": tile} for tile in range(gpu.launchers.INT8_TILES + gpu.hopper)],
     ),
 ]

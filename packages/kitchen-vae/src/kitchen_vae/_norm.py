@@ -1,13 +1,14 @@
 """Runs the norm kernels."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kitchen_core._ops.vae.group_stats import empty_stats
-from kitchen_core._sdk import DTYPE_CODES, Gpu, Kernel
+from kitchen_core._ops.vae.group_stats import stats_shape
+from kitchen_core._sdk import DTYPE_CODES, Gpu, Kernel, scratch
 from kitchen_vae._tensors import RUN, aligned, per_channel, strided, volume, with_out
 
 # One block takes the RMS of a pixel, with a thread for each run of channels.
@@ -24,12 +25,18 @@ def stats(gpu: Gpu, out: Tensor, x: Tensor, num_groups: int, across_frames: bool
         x=strided(x),
         shape=shape,
         dtype=DTYPE_CODES[x.dtype],
-        moments=out.new_empty(batch * frames * gpu.launchers.moment_blocks(shape) * channels * 2),
+        moments=scratch(x, batch * frames * gpu.launchers.moment_blocks(shape) * channels * 8),
         stats=out,
         groups=num_groups,
         across_frames=across_frames,
         epsilon=eps,
     )
+
+
+def own_stats(gpu: Gpu, x: Tensor, num_groups: int, across_frames: bool, eps: float) -> Tensor:
+    out = scratch(x, 4 * math.prod(stats_shape(x, num_groups, across_frames))).view(torch.float32)
+    stats(gpu, out, x, num_groups, across_frames, eps)
+    return out
 
 
 def _normalize(
@@ -53,8 +60,7 @@ def _normalize(
         return
     x = volume(x)
     if given is None and num_groups:
-        given = empty_stats(x, num_groups, across_frames)
-        stats(gpu, given, x, num_groups, across_frames, eps)
+        given = own_stats(gpu, x, num_groups, across_frames, eps)
     gpu.launch(
         "normalize",
         x=(x, x.stride()),
@@ -111,7 +117,21 @@ def _rms_norm_declines(_gpu: Gpu, x: Tensor, *args: Any) -> str | None:
 KERNELS = [
     Kernel(op="group_norm_stats3d", family="norm3d", run=stats, declines=_stats_declines),
     *with_out(
-        Kernel(op="group_norm_silu_pad3d", family="norm3d", run=_normalize, declines=_group_norm_declines)
+        Kernel(
+            op="group_norm_silu_pad3d",
+            family="norm3d",
+            run=_normalize,
+            declines=_group_norm_declines,
+            replayable=True,
+        )
     ),
-    *with_out(Kernel(op="rms_norm_silu_pad3d", family="norm3d", run=_rms_norm, declines=_rms_norm_declines)),
+    *with_out(
+        Kernel(
+            op="rms_norm_silu_pad3d",
+            family="norm3d",
+            run=_rms_norm,
+            declines=_rms_norm_declines,
+            replayable=True,
+        )
+    ),
 ]

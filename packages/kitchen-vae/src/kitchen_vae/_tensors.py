@@ -72,4 +72,7 @@ def into_out(run: Callable[..., None]) -> Callable[..., None]:
 
 def with_out(kernel: Kernel) -> list[Kernel]:
     """A VolumeOp's two kernels."""
-    return [kernel, replace(kernel, op=f"{kernel.op}_out", run=into_out(kernel.run), variants=None)]
+    return [
+        kernel,
+        replace(kernel, op=f"{kernel.op}_out", run=into_out(kernel.run), variants=None, replayable=False),
+    ]

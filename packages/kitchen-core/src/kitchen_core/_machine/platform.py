@@ -53,6 +53,11 @@ class Platform:
         """The GPU that holds `tensor`, or None on a device that can have no kernels."""
         return self._device(tensor.get_device()) if tensor.is_cuda else None
 
+    def device_at(self, place: torch.device) -> Device | None:
+        """`device_of` a tensor that would be made there."""
+        known = self._described.get(place.index) if place.type == "cuda" else None
+        return known or self.device_of(torch.empty(0, device=place))
+
     # Tells apart tensors that differ in `device_of`, at less cost.
     place_of: Callable[[torch.Tensor], Any] = attrgetter("device")
 

@@ -12,6 +12,7 @@ from kitchen_core._sdk import worth_calling
 
 HALVES = (torch.float16, torch.bfloat16)
 _MOST_PADDED_TAPS = 10
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def obstacle(conv: Any) -> str | None:
@@ -44,6 +45,9 @@ def run(
         return out if residual is None else out + residual
     kernel: Any = ck.fp16_conv2d if weight.ndim == 4 else ck.fp16_conv3d
     residual = None if residual is None else residual.to(dtype)
+    if not terms.get("upsample"):
+        # The op would make this copy itself, but could then not be replayed.
+        weight = weight.contiguous(memory_format=_CHANNELS_LAST[weight.ndim])
     return kernel(x.to(dtype), weight.to(dtype), bias, residual, stride, padding=padding, **terms)
 
 

@@ -17,7 +17,7 @@ _USUAL_KEYS = 1024
 
 @assume_constant_result
 def _least_keys(place: torch.device, dtype: torch.dtype, head_dim: int) -> float:
-    device = platform.current.device_of(torch.empty(0, device=place))
+    device = platform.current.device_at(place)
     if device is None or dtype == torch.float32 or dispatch.why_no_kernel(INT8_ATTENTION, device):
         return _USUAL_KEYS
     gpu = dispatch.kernel_choice(INT8_ATTENTION, device).gpu

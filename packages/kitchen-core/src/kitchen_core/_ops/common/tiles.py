@@ -49,5 +49,5 @@ def suit(x: Tensor, depth: int) -> bool:
 
 @assume_constant_result
 def _is_radeon(place: torch.device) -> bool:
-    device = platform.current.device_of(torch.empty(0, device=place))
+    device = platform.current.device_at(place)
     return device is not None and device.backend == "hip"

@@ -12,6 +12,7 @@ from kitchen_core._base.dtypes import FLOATS, dtype_name
 from kitchen_core._base.problem import Described
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
+from kitchen_core._engine.replay import replayed
 from kitchen_core._ops.vae.conv_reference import reference
 from kitchen_core._ops.vae.volumes import VolumeOp, is_count, one_frame, random_values, random_volume
 
@@ -154,6 +155,20 @@ def fp16_conv3d(
     of D, H and W, where a pair is (before, after). `((2, 0), 1, 1)` makes a 3 x 3 x 3 kernel causal in time.
     `item_bias` and `upsample` are those of `fp16_conv2d`.
     """
+    return replayed(_conv3d, x, weight, bias, residual, item_bias, stride, padding, upsample, out)
+
+
+def _conv3d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Any,
+    residual: Any,
+    item_bias: Any,
+    stride: Any,
+    padding: Any,
+    upsample: bool,
+    out: Tensor | None,
+) -> Tensor:
     name = "fp16_conv3d"
     args = x, weight, bias, residual, item_bias, *_geometry(name, stride, padding, 3), bool(upsample)
     _check(name, *args)
@@ -178,6 +193,20 @@ def fp16_conv2d(
     `item_bias` (N, K) is added to each pixel of its batch item. `upsample` convolves x with each pixel
     doubled in H and W, without making that tensor. It needs 3 x 3 taps, stride 1 and padding 1.
     """
+    return replayed(_conv2d, x, weight, bias, residual, item_bias, stride, padding, upsample, out)
+
+
+def _conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Any,
+    residual: Any,
+    item_bias: Any,
+    stride: Any,
+    padding: Any,
+    upsample: bool,
+    out: Tensor | None,
+) -> Tensor:
     name = "fp16_conv2d"
     strides, amounts = _geometry(name, stride, padding, 2)
     _check(name, x, weight, bias, residual, item_bias, strides, amounts, bool(upsample), axes=2)

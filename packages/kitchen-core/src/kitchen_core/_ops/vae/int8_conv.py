@@ -14,6 +14,7 @@ from kitchen_core._base.dtypes import FLOATS
 from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
+from kitchen_core._engine.replay import replayed
 from kitchen_core._ops.common.chunks import chunks
 from kitchen_core._ops.common.codes import quantize_rows, rotate, row_chunks
 from kitchen_core._ops.vae.conv3d import check_terms
@@ -178,7 +179,7 @@ INT8_CONV = Op(
 @public(QUANTIZE_FILTERS)
 def quantize_int8_conv_weight(weight: Tensor, upsample: bool = False) -> tuple[Tensor, Tensor]:
     """The codes and scales, one a filter, that `int8_conv2d` takes for a weight (K, C, 3, 3)."""
-    return QUANTIZE_FILTERS(weight, bool(upsample))
+    return replayed(QUANTIZE_FILTERS, weight, bool(upsample))
 
 
 @public(INT8_CONV)
@@ -199,8 +200,8 @@ def int8_conv2d(
     """
     name, terms, upsample = INT8_CONV.name, (bias, residual, item_bias), bool(upsample)
     if isinstance(x, Int8Image):
-        return INT8_CONV(
-            x.codes, x.scales, weight, weight_scale, *terms, x.height, x.width, x.dtype, upsample
+        return replayed(
+            INT8_CONV, x.codes, x.scales, weight, weight_scale, *terms, x.height, x.width, x.dtype, upsample
         )
     no_norm = x, None, None, 0, 0.0, False
     QUANTIZE_IMAGE.check(name, *no_norm)

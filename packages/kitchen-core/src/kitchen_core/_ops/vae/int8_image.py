@@ -19,6 +19,7 @@ from kitchen_core._base.rounding import ceil_div
 from kitchen_core._engine.calling import Op
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
+from kitchen_core._engine.replay import replayed
 from kitchen_core._ops.common.chunks import chunks
 from kitchen_core._ops.common.codes import quantize_rows, rotate
 from kitchen_core._ops.vae.group_stats import check_groups
@@ -133,5 +134,5 @@ def group_norm_silu_int8(
     name, num_groups = QUANTIZE_IMAGE.name, plain(num_groups)
     checks.tensor(name, "x", x, FLOATS, ndim=4)
     check_groups(name, x, num_groups)
-    codes, scales = QUANTIZE_IMAGE(x, weight, bias, num_groups, plain(eps), bool(silu))
+    codes, scales = replayed(QUANTIZE_IMAGE, x, weight, bias, num_groups, plain(eps), bool(silu))
     return Int8Image(codes, scales, x.shape[2], x.shape[3], x.dtype)

@@ -11,6 +11,7 @@ from kitchen_core._base.checks import plain, refuse
 from kitchen_core._base.dtypes import FLOATS
 from kitchen_core._engine.declaration import Sample
 from kitchen_core._engine.functions import public
+from kitchen_core._engine.replay import replayed
 from kitchen_core._ops.vae.group_stats import SWEEP_SAMPLES, check_groups, stats_shape
 from kitchen_core._ops.vae.norm_reference import (
     MIRROR,
@@ -186,6 +187,12 @@ def group_norm_silu2d(
 
     The norm is taken without a weight too. `weight` and `bias` are (C,) or (N, C).
     """
+    return replayed(_group_norm2d, x, weight, bias, num_groups, eps, silu, out)
+
+
+def _group_norm2d(
+    x: Tensor, weight: Any, bias: Any, num_groups: int, eps: float, silu: bool, out: Tensor | None
+) -> Tensor:
     name, num_groups, eps = "group_norm_silu2d", plain(num_groups), plain(eps)
     checks.tensor(name, "x", x, FLOATS, ndim=4)
     check_groups(name, x, num_groups)
