@@ -1,7 +1,7 @@
 """ComfyUI's own model code with Kitchen, against comfy-kitchen alone: benchmark.py COMFYUI [--tiny]
 
-Real widths, cut depth and random weights. It prints the median times, and the share of the GPU's time with
-Kitchen that is outside its kernels. --tiny only shows that it runs, and needs no GPU.
+Real widths, cut depth and random weights. It prints the median times, how far the results differ, and the
+share of Kitchen's GPU time that is outside its kernels. --tiny only shows that it runs, with no GPU.
 """
 
 import argparse
@@ -92,16 +92,20 @@ def main():
 
     harness = start(arguments.comfyui, on_cpu=arguments.tiny)
     for name, make in cases(harness, arguments.tiny):
-        times = {comfyui.uninstall: [], comfyui.install: []}
+        times, results = {comfyui.uninstall: [], comfyui.install: []}, {}
         for _ in range(ROUNDS):
             for switch, own in times.items():
                 harness.comfy.model_management.unload_all_models()
                 switch()
+                torch.manual_seed(0)
                 own.append(milliseconds(run := make()))
+                results[switch] = run().float()
+        theirs, own = results.values()
+        apart = f"{(own - theirs).norm() / theirs.norm():.1%} apart"
         peer, ours = map(statistics.median, times.values())
         found = None if arguments.tiny else profile(run, platform.current.devices()[0])
         outside = f", {found.outside:.0%} outside our kernels" if found else ""
-        print(f"{name}: {peer:.1f} ms without and {ours:.1f} with, {peer / ours:.2f}x{outside}", flush=True)
+        print(f"{name}: {peer:.1f} ms without and {ours:.1f} with, {peer / ours:.2f}x, {apart}{outside}")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from kitchen_core._base.dtypes import DTYPE_CODES, FLOAT8S, FLOATS
 from kitchen_core._base.problem import Problem
 from kitchen_core._base.rounding import ceil_div, round_up
 from kitchen_core._base.variables import is_strict
-from kitchen_core._engine.dispatch import why_no_kernel, worth_calling
+from kitchen_core._engine.dispatch import runs_on_kernel, why_no_kernel, worth_calling
 from kitchen_core._engine.functions import public_functions
 from kitchen_core._engine.recorder import recording
 from kitchen_core._engine.replay import replayed
@@ -98,6 +98,7 @@ __all__ = [
     "rope_tokens",
     "rotation_for",
     "round_up",
+    "runs_on_kernel",
     "scratch",
     "signature",
     "svdquant_untiled",

@@ -62,7 +62,7 @@ def worth_calling(op: str, place: torch.device) -> bool:
 
     False, with one warning, on a GPU that has no kernel for the op. Under KITCHEN_STRICT the op raises.
     """
-    device = platform.current.device_of(torch.empty(0, device=place))
+    device = platform.current.device_at(place)
     reason = device and why_no_kernel(declared[op], device)
     if not reason or is_strict():
         return True
@@ -119,6 +119,10 @@ def choose(op: Declaration, args: Sequence[Any]) -> Choice:
                 return choice
     reasons.setdefault("eager", "it is not in the priority list")
     raise NoCapableBackendError(op.name, reasons)
+
+
+def runs_on_kernel(op: str, *args: Any) -> bool:
+    return choose(declared[op], args).kernel is not None
 
 
 def _offer_to_kernel(op: Declaration, device: Device, args: Sequence[Any]) -> Choice:

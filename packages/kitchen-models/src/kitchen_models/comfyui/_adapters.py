@@ -1,6 +1,8 @@
 """Reads the patches that ComfyUI would merge into a weight on every call, as one low-rank term."""
 
+import sys
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -26,6 +28,28 @@ def _placed(patch: Any, shape: tuple[int, ...]) -> tuple[Tensor, Tensor, float, 
     return down, up, strength * (1 if alpha is None else alpha / len(down)), start
 
 
+@cache
+def _upload_stream(device: torch.device) -> torch.cuda.Stream | None:
+    """None where ComfyUI itself would not copy in the background."""
+    memory = sys.modules["comfy.model_management"]
+    pins = getattr(memory, "MAX_PINNED_MEMORY", 0) > 0 and memory.device_supports_non_blocking(device)
+    return torch.cuda.Stream(device) if pins and device.type == "cuda" else None
+
+
+def _uploaded(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    """A plain copy would wait for the GPU, and then no weight could travel while a layer runs."""
+    stream = None if torch.compiler.is_compiling() else _upload_stream(device)
+    if stream is None or not all(tensor.is_cpu for tensor in tensors):
+        return [tensor.to(device) for tensor in tensors]
+    current = torch.cuda.current_stream(device)
+    with stream:
+        copies = [tensor.pin_memory().to(device, non_blocking=True) for tensor in tensors]
+    current.wait_stream(stream)
+    for copy in copies:
+        copy.record_stream(current)
+    return copies
+
+
 def low_rank(
     patches: Iterable[Any], shape: tuple[int, ...], x: Tensor, up_dtype: torch.dtype
 ) -> LowRank | None:
@@ -35,7 +59,10 @@ def low_rank(
         return None
     downs, ups = [], []
     for down, up, scale, (row, column) in filter(None, placed):
-        down, up = down.to(x.device).to(x.dtype), (up.to(x.device).float() * scale).to(up_dtype)
+        down, up = _uploaded([down, up], x.device)
+        if scale != 1:
+            up = (up if up.dtype == up_dtype else up.float()) * scale
+        down, up = down.to(x.dtype), up.to(up_dtype)
         if (len(up), down.shape[1]) != shape:
             down = functional.pad(down, (column, shape[1] - column - down.shape[1]))
             up = functional.pad(up, (0, 0, row, shape[0] - row - len(up)))

@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 import kitchen_core as ck
-from kitchen_core._sdk import FLOATS, MAX_HEAD_DIM, int8_attention_like_q, torch_wins, worth_calling
+from kitchen_core._sdk import (
+    FLOATS,
+    MAX_HEAD_DIM,
+    int8_attention_like_q,
+    runs_on_kernel,
+    torch_wins,
+    worth_calling,
+)
 from kitchen_models._attention import is_plain
 from kitchen_models.comfyui import _layers, _settings, _tally
 from kitchen_models.comfyui._hooking import MisfitError, Site, find
@@ -130,6 +137,13 @@ def _torch_fuses(call: Call) -> bool:
     return backends.can_use_flash_attention(given) or backends.can_use_efficient_attention(given)
 
 
+def _is_known_to_be_quicker(call: Call) -> bool:
+    """Only on NVIDIA GPUs has the kernel been timed against PyTorch's fused one."""
+    if torch.version.hip or call.mask is not None or torch.compiler.is_compiling():
+        return False
+    return runs_on_kernel("attention", *call.qkv, 1.0, None, False, False)
+
+
 def _default(stock: Any, wants_int8: bool) -> Callable[..., Tensor]:
     name = stock.__name__
 
@@ -144,7 +158,7 @@ def _default(stock: Any, wants_int8: bool) -> Callable[..., Tensor]:
             return int8
         if name not in (*_UNFUSED, "attention_pytorch"):
             return f"ComfyUI was told to use {name}"
-        if name not in _UNFUSED and _torch_fuses(call):
+        if name not in _UNFUSED and _torch_fuses(call) and not _is_known_to_be_quicker(call):
             return "PyTorch has a fused kernel for it"
         is_slower = torch_wins("attention", q, k, v, call.scale, call.mask, False, False)
         return "the tuning table has PyTorch faster" if is_slower and name not in _UNFUSED else exact

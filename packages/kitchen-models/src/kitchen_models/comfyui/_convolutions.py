@@ -27,11 +27,12 @@ def _count(out: Tensor, weight: Tensor, reason: str | None) -> Tensor:
     return out
 
 
-def _run(conv: Any, x: Tensor, weight: Tensor, bias: Tensor | None, **terms: Any) -> Tensor:
+def _run(conv: Any, x: Tensor, weight: Tensor, bias: Tensor | None, front: int = 0, **terms: Any) -> Tensor:
     padding = steps.padding_of(conv.padding, weight)
     if conv.padding_mode != "zeros":
         x = functional.pad(x, conv._reversed_padding_repeated_twice, conv.padding_mode)
         padding = steps.padding_of(0, weight)
+    padding = ((padding[0][0] + front, padding[0][1]), *padding[1:])
     if x.dtype in steps.HALVES:
         return _count(steps.run(x, weight, bias, conv.stride, padding, **terms), weight, None)
     # A twin's: PyTorch's convolution, in the kernel's layout.
@@ -46,6 +47,14 @@ def convolve(conv: Any, x: Tensor, **terms: Any) -> Tensor:
         return steps.in_steps(conv, x, **terms)
     with _layers.weights(conv, x) as (weight, bias):
         return _run(conv, x, weight, bias, **terms)
+
+
+def convolve_causally(conv: Any, x: Tensor, front: int, residual: Tensor | None = None) -> Tensor:
+    """With `front` frames of zeros before x. A lone frame meets only the last taps."""
+    with _layers.weights(conv, x) as (weight, bias):
+        if x.shape[2] == 1:
+            weight, front = weight[:, :, front:], 0
+        return _run(conv, x, weight, bias, front, residual=residual)
 
 
 def hook(site: Site) -> None:

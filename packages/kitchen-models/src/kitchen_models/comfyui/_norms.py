@@ -12,6 +12,7 @@ from kitchen_models.comfyui import _layers
 Norm = Callable[[Any, Tensor, bool], Tensor]
 # `functional.normalize` bounds a pixel's length from below by this.
 _LEAST_LENGTH = 1e-12
+_WITH_SILU = "_kitchen_with_silu"
 
 
 def group_norm(norm: Any, x: Tensor, silu: bool, across_frames: bool = True) -> Tensor:
@@ -27,14 +28,16 @@ def _frame_norm(norm: Any, x: Tensor, silu: bool) -> Tensor:
     return group_norm(norm, x, silu, across_frames=False)
 
 
-def _rms_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, silu: bool) -> Tensor:
+def _rms_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, silu: bool, out: Tensor | None = None
+) -> Tensor:
     weight, bias = (None if t is None else t.flatten().to(x.device) for t in (weight, bias))
-    out = ck.rms_norm_silu_pad3d(x if x.ndim == 5 else x[:, :, None], weight, bias, eps, silu=silu)
+    out = ck.rms_norm_silu_pad3d(x if x.ndim == 5 else x[:, :, None], weight, bias, eps, silu=silu, out=out)
     return out if x.ndim == 5 else out[:, :, 0]
 
 
-def _unit_length(norm: Any, x: Tensor, silu: bool) -> Tensor:
-    return _rms_norm(x, norm.gamma, getattr(norm, "bias", None), _LEAST_LENGTH**2 / x.shape[1], silu)
+def unit_length(norm: Any, x: Tensor, silu: bool, out: Tensor | None = None) -> Tensor:
+    return _rms_norm(x, norm.gamma, getattr(norm, "bias", None), _LEAST_LENGTH**2 / x.shape[1], silu, out)
 
 
 def _pixel_norm(norm: Any, x: Tensor, silu: bool) -> Tensor:
@@ -48,7 +51,7 @@ def _kernel_of(norm: Any) -> Norm | None:
             return _frame_norm
         return group_norm if type(norm).__module__ == "comfy.ops" else None
     if kind == "RMS_norm" and getattr(norm, "channel_first", True):
-        return _unit_length
+        return unit_length
     return _pixel_norm if kind == "PixelNorm" and norm.dim == 1 else None
 
 
@@ -66,6 +69,11 @@ def takes_silu(norm: nn.Module, activation: nn.Module) -> bool:
     return is_plain and type(activation) is nn.SiLU and not _layers.is_overridden(activation)
 
 
+def has_silu(norm: nn.Module) -> bool:
+    """Whether `put_on_kernels` gave it the activation that followed it."""
+    return _WITH_SILU in vars(norm)
+
+
 def put_on_kernels(model: nn.Module) -> None:
     """For a model known to work on channels-last tensors."""
     for norm in model.modules():
@@ -75,4 +83,4 @@ def put_on_kernels(model: nn.Module) -> None:
         for index, (norm, activation) in enumerate(zip(steps, list(steps)[1:], strict=False)):
             if (kernel := _kernel_of(norm)) and type(activation) is nn.SiLU:
                 _layers.give_forward(norm, _forward, kernel, True)
-                steps[index + 1] = nn.Identity()
+                steps[index + 1], vars(norm)[_WITH_SILU] = nn.Identity(), True

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 import kitchen_core as ck
 from kitchen_core._sdk import MAX_EXACT_HEAD_DIM
 from kitchen_models._steps.convolve import HALVES
-from kitchen_models.comfyui import _layers, _norms, _tally
+from kitchen_models.comfyui import _layers, _norms, _tally, _wan
 from kitchen_models.comfyui._convolutions import CHANNELS_LAST, convolve
 from kitchen_models.comfyui._hooking import Site, find
 
@@ -88,6 +88,10 @@ def _fuse(half: nn.Module) -> None:
             _layers.give_forward(module, _upsample, "conv")
         elif _upsamples_first(module):
             _layers.give_forward(module, _upsample, "1")
+        elif _wan.is_block(module):
+            _layers.give_forward(module, _wan.block_forward)
+        elif _wan.is_conv(module):
+            _layers.give_forward(module, _wan.conv_forward)
 
 
 def _halves(model: nn.Module) -> list[nn.Module]:

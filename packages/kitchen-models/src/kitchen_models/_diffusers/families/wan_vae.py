@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from kitchen_models._diffusers import convolution, norms
 from kitchen_models._diffusers.override import Change, Fusion, Options, pass_through, stock_forward
 from kitchen_models._diffusers.twins import Twin, vae_twin
-from kitchen_models._steps import convolve
+from kitchen_models._steps import convolve, frames
 
 _CHANNELS_LAST = torch.channels_last_3d
 _CACHED_FRAMES = 2
@@ -65,24 +65,10 @@ def _causal_conv(
     """x may begin with `past_frames` frames of the chunk before. Zeros stand in for any that are missing."""
     width, _, height, _, front, _ = conv._padding
     if cache_x is not None and front:
-        past_frames = cache_x.shape[2]
-        joined = _after(cache_x, x)
-        joined[:, :, past_frames:] = x
-        x = joined
+        past_frames, x = cache_x.shape[2], frames.joined(cache_x, x)
     padding = ((front - past_frames, 0), (height, height), (width, width))
     out = convolve.run(x, conv.weight, conv.bias, conv.stride, padding, residual)
     return out.contiguous() if is_last else out
-
-
-def _after(past: Tensor | None, x: Tensor) -> Tensor:
-    """The frames of `past`, followed by room for those of x."""
-    batch, channels, frames, height, width = x.shape
-    before = 0 if past is None else past.shape[2]
-    shape = (batch, channels, before + frames, height, width)
-    joined = torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=_CHANNELS_LAST)
-    if past is not None:
-        joined[:, :, :before] = past
-    return joined
 
 
 def _upsample(steps: nn.Sequential, input: Tensor) -> Tensor:
@@ -102,7 +88,7 @@ def _block(block: Any, x: Tensor, feat_cache: Any = None, feat_idx: Any = None) 
     for norm, conv, residual in ((block.norm1, block.conv1, None), (block.norm2, block.conv2, shortcut)):
         slot = feat_idx[0]
         feat_idx[0] += 1
-        joined = _after(feat_cache[slot], x)
+        joined = frames.after(feat_cache[slot], x)
         past_frames = joined.shape[2] - x.shape[2]
         norm(x, out=joined[:, :, past_frames:])
         feat_cache[slot] = x = None  # type: ignore[assignment]
