@@ -2,12 +2,14 @@
 
 import copy
 import inspect
+import pickle
 
 import pytest
 import torch
 
 import kitchen_models as km
 from backends import poisoned_allocations
+from kitchen_core import use_backend
 from kitchen_core._engine.recorder import recording
 from measures import nrmse, same_bits
 from models.denoisers import DENOISERS, cast
@@ -55,10 +57,29 @@ def test_a_replayed_model_gives_the_same_bits(name, kernel_backend):
     model, inputs = DENOISERS[name]()
     km.optimize(model.to(kernel_backend.device, torch.float16), attention=INT8_ALWAYS)
     inputs = cast(inputs, kernel_backend.device, torch.float16)
-    with kernel_backend.running():
+    with kernel_backend.running() as calls:
         expected = denoise(model, inputs)
-    denoise(model, inputs | {"hidden_states": -inputs["hidden_states"]})
-    assert same_bits(denoise(model, inputs).cpu(), expected.cpu())
+    with use_backend(calls[0].choice.backend):
+        denoise(model, inputs | {"hidden_states": -inputs["hidden_states"]})
+        assert same_bits(denoise(model, inputs).cpu(), expected.cpu())
+
+
+@pytest.mark.parametrize("name", ["flux", "wan", "h3", "ltx", "sdxl"])
+def test_a_long_feed_forward_goes_in_parts_unless_it_is_offloaded(name, monkeypatch, tmp_path):
+    model, inputs = DENOISERS[name]()
+    km.optimize(model, unet=False)
+
+    def run():
+        with recording() as calls:
+            return denoise(model, inputs), op_counts(calls)["int8_gemm"]
+
+    expected, whole = run()
+    monkeypatch.setattr("kitchen_models._diffusers.steps._MOST_HIDDEN", 500)
+    found, in_parts = run()
+    assert same_bits(found, expected)
+    assert in_parts > whole
+    offload(model, "leaf_level", torch.device("cpu"), tmp_path)
+    assert run()[1] == whole
 
 
 @pytest.mark.parametrize("name", DENOISERS)
@@ -72,6 +93,18 @@ def test_compiles_as_one_graph(name):
     with recording() as calls:
         assert nrmse(denoise(model, inputs), expected) < 1e-3
     assert op_counts(calls) == op_counts(expected_calls)
+
+
+def test_each_kind_of_block_has_its_own_allowance_of_compilations():
+    model, inputs = DENOISERS["flux"]()
+    km.optimize(model)
+    model = pickle.loads(pickle.dumps(model))
+    expected = denoise(model, inputs)
+    torch.compiler.reset()
+    for block in (model.transformer_blocks[0], model.single_transformer_blocks[0]):
+        block.compile(fullgraph=True, backend="eager")
+    with torch._dynamo.config.patch(cache_size_limit=1):
+        assert nrmse(denoise(model, inputs), expected) < 1e-3
 
 
 @pytest.mark.parametrize("kind", ["sequential", "leaf_level"])

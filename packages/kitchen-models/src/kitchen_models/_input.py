@@ -30,6 +30,18 @@ class Input:
                 self._call = self._floats = None
         return self._codes[group_size]
 
+    @property
+    def shape(self) -> torch.Size:
+        """Of the tensor that it is made from."""
+        assert self._call is not None
+        return self._call.x.shape
+
+    def tokens(self, some: slice) -> "Input":
+        """Of a (B, L, width) input."""
+        assert self._call is not None
+        parts = (of_tokens(part, some) if isinstance(part, Tensor) else part for part in self._call)
+        return Input(Activation._make(parts), once=self._once)
+
     def floats(self) -> Tensor:
         if self._floats is None:
             call = self._call
@@ -37,6 +49,11 @@ class Input:
             self._floats = _normed(call) if call.act.endswith("norm") else _activated(call)
             self._call = Activation(self._floats) if self._once else call
         return self._floats
+
+
+def of_tokens(x: Tensor, some: slice) -> Tensor:
+    """A tensor that broadcasts over the tokens stays whole."""
+    return x if x.ndim < 2 or x.shape[-2] == 1 else x[..., some, :]
 
 
 def plain(x: Tensor) -> Input:

@@ -14,13 +14,16 @@ from diffusers.models.activations import GEGLU, GELU, SwiGLU
 from torch import Tensor, nn
 from torch.nn import functional
 
-from kitchen_core._sdk import Activation, Stream, rope_tokens, takes_tokens
+from kitchen_core._sdk import Activation, Stream, ceil_div, rope_tokens, takes_tokens
 from kitchen_models._attention import Router
+from kitchen_models._diffusers.override import has_foreign_forward
 from kitchen_models._diffusers.wiring import parameters_of
-from kitchen_models._input import Input, activated
+from kitchen_models._input import Input, activated, of_tokens
+from kitchen_models._linear import is_watched
 from kitchen_models._steps.project import project
 
 _LARGEST_FP16 = 65504
+_MOST_HIDDEN = 1 << 28
 # The tables of a `Stream`: none, (cos, sin), or one of complex numbers.
 Tables = tuple[Tensor, ...]
 
@@ -155,9 +158,29 @@ def _activated(first: Any, hidden: Tensor) -> Input:
     return activated(gate, "geglu" if type(first) is GEGLU else "swiglu", value)
 
 
+def _parts(first: Any, last: Any, x: Input) -> int:
+    """The hidden values are a block's peak. An offloaded layer would be fetched again for each part."""
+    if torch.compiler.is_compiling() or len(x.shape) < 2:
+        return 1
+    parts = ceil_div(x.shape[:-1].numel() * getattr(first, "out_features", 0), _MOST_HIDDEN)
+    if parts < 2 or any(
+        has_foreign_forward(part) or is_watched(part) for layer in (first, last) for part in layer.modules()
+    ):
+        return 1
+    return min(parts, x.shape[-2])
+
+
 def feed_forward(module: Any, x: Input, residual: Tensor | None = None, gate: Tensor | None = None) -> Tensor:
-    """diffusers' FeedForward, without its dropouts."""
+    """diffusers' FeedForward, without its dropouts. A long video's goes through in parts."""
     first, _, last, *_ = module.net
+    if (parts := _parts(first.proj, last, x)) > 1:
+        length = ceil_div(x.shape[-2], parts)
+        results = []
+        for start in range(0, x.shape[-2], length):
+            some = slice(start, start + length)
+            terms = (None if term is None else of_tokens(term, some) for term in (residual, gate))
+            results.append(project(last, _activated(first, project(first.proj, x.tokens(some))), *terms))
+        return torch.cat(results, -2)
     hidden = _activated(first, project(first.proj, x))
     del x
     return project(last, hidden, residual, gate)

@@ -7,6 +7,7 @@ are still what diffusers made, and that no hook, processor or function mode woul
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +55,7 @@ class Wiring(NamedTuple):
 
 def block_fusion(forward: Callable[..., Any], twins: Callable[[], Iterator[Twin]]) -> Fusion:
     """For blocks that are built like one of the twins, on which `forward` is checked."""
-    arguments = tuple(inspect.signature(forward).parameters)[2:]
+    arguments, entry = tuple(inspect.signature(forward).parameters)[2:], _entry_of(forward)
 
     @cache
     def models() -> list[nn.Module]:
@@ -68,10 +69,17 @@ def block_fusion(forward: Callable[..., Any], twins: Callable[[], Iterator[Twin]
             return
         drops = any(module.p for module in block.modules() if isinstance(module, nn.Dropout))
         parts = _parts(model)
-        yield Change(block, _fused, (Wiring(forward, arguments, parts, drops), options.router), NOTE)
+        yield Change(block, entry, (Wiring(forward, arguments, parts, drops), options.router), NOTE)
         yield from (Change(norm, _lend) for norm in _owners(block, parts))
 
     return fuse
+
+
+def _entry_of(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of `_fused`, which pickle finds. torch.compile gives up on code that it has compiled 8 times."""
+    entry = FunctionType(_fused.__code__.replace(), globals())
+    entry.__module__, entry.__qualname__ = forward.__module__, f"{forward.__qualname__}.entry"
+    return vars(forward).setdefault("entry", entry)
 
 
 def _starts_with(method: Callable[..., Any], arguments: tuple[str, ...]) -> bool:
