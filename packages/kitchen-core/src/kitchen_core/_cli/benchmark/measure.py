@@ -99,10 +99,12 @@ def measure(case: Case, functions: Mapping[str, Callable[..., Any]], card: Card,
             except Exception as error:  # Another library can refuse in any way it likes.
                 _skip(result, name, error)
 
-    # Clocks and temperature drift, so the contenders take turns, and turns at going first.
+    # Clocks and temperature drift, so the contenders take turns, and turns at going first. One that draws
+    # much power slows the next, so every other round runs backwards.
     order = deque(contenders)
-    for _ in range(rounds):
-        for name in list(order):
+    for number in range(rounds):
+        turns = list(order)
+        for name in turns[:1] + (turns[:0:-1] if number % 2 else turns[1:]):
             try:
                 contenders[name].time_one_round()
             except Exception as error:

@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity
 from kitchen_core._machine import discovery
 from kitchen_core._machine.platform import Device
 
-_LISTED = 14
+_LISTED, _NAME_LENGTH = 14, 100
 
 
 class Profile(NamedTuple):
@@ -32,10 +32,10 @@ def profile(work: Callable[[], object], device: Device) -> Profile | None:
     launches = [event for event in profiler.events() if event.device_type.name == "CUDA"]
     times: defaultdict[str, float] = defaultdict(float)
     for event in launches:
-        times[event.name.removesuffix(".kd")] += event.device_time / 1e3
+        times[event.name.removesuffix(".kd")[:_NAME_LENGTH]] += event.device_time / 1e3
     if not (total := sum(times.values())):
         return None
     ours = {name for plugin in discovery.plugins.values() for name in plugin.gpu(device).loaded_kernels}
     outside = sum(ms for name, ms in times.items() if name not in ours)
-    listed = {name[:100]: ms for name, ms in sorted(times.items(), key=lambda item: -item[1])[:_LISTED]}
+    listed = dict(sorted(times.items(), key=lambda item: -item[1])[:_LISTED])
     return Profile(total, outside / total, max(e.device_time for e in launches) / 1e3, listed)

@@ -57,7 +57,9 @@ def _awq(library: Any, x: Tensor, w: Packed, _scales: Tensor) -> Tensor:
 def _dequantized_linear(library: Any, x: Tensor, w: Packed, _scales: Tensor) -> Tensor:
     """What ComfyUI runs on any GPU before Blackwell."""
     if w.packing == "mxfp8":
-        return functional.linear(x, library.dequantize_mxfp8(w.data, w.scales))
+        # The peer has no kernel for this, and its PyTorch path is disabled while it is timed.
+        eager = importlib.import_module(f"{library.__name__}.backends.eager")
+        return functional.linear(x, eager.dequantize_mxfp8(w.data, w.scales, x.dtype))
     return functional.linear(x, library.dequantize_nvfp4(w.data, w.extra, w.scales))
 
 
