@@ -9,6 +9,7 @@ import kitchen_core as ck
 from cases.attn_exact import inputs, verify
 from kitchen_attn import _exact
 from kitchen_core._machine.plugin import portable_loops
+from kitchen_core._ops.attn.exact import ATTENTION
 from kitchen_core._sdk import recording
 from measures import same_bits
 
@@ -34,6 +35,15 @@ def test_it_is_the_default_and_a_replay_follows_the_switch(channels, hopper):
             assert kernels_of(lambda: ck.attention(q, k, v)) == [f"exact_hopper_f16_{channels}"]
         with portable_loops():
             assert kernels_of(lambda: ck.attention(q, k, v)) == ["half_pack", f"half_attend_f16_{channels}"]
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+def test_the_first_use_check_meets_every_kernel(hopper):
+    samples = [hopper.place(sample.args) for sample in ATTENTION.samples(torch.Generator().manual_seed(0))]
+    with hopper.running():
+        ran = kernels_of(lambda: [ATTENTION(*args) for args in samples])
+    assert len({name for name in ran if name.startswith("exact_hopper")}) == 6
+    assert len({name for name in ran if name.startswith("half_attend")}) == 8
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -67,6 +67,14 @@ def test_planes_more_than_4_gib_apart(gpu):
         assert same_bits(ck.na3d(q, k, v, 3), ck.na3d(q.contiguous(), k.contiguous(), v.contiguous(), 3))
 
 
+@pytest.mark.parametrize(("planes", "span", "blocks"), [(3, 3, 2), (3, 2, 3), (1, 1, 1)])
+def test_boxes_span_two_planes_only_where_that_saves_scores(planes, span, blocks, simulated):
+    """The first is the shape of the first-use check's sample."""
+    q = torch.randn(1, planes, 4, 7, 1, 64).half()
+    simulated.run(ck.na3d, q, q, q, (span, 3, 5))
+    assert simulated.machine.launches[-1].grid[0] == blocks
+
+
 def test_a_wave_multiplies_little_more_than_its_window(simulated):
     """At 11 x 11 x 11 an inner wave's tiles hold 12 x 16 x 16 keys, and its block's 12 x 20 x 20."""
     if simulated.name != "gfx1201":

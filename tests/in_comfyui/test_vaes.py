@@ -111,3 +111,16 @@ def test_a_dropped_vae_is_freed_at_once(simulated, comfy):
     alive = weakref.WeakSet(model.modules())
     del model
     assert not alive
+
+
+def test_wans_block_leaves_a_skipped_norm_to_comfyui(simulated, comfy, harness, monkeypatch):
+    home, make, _ = _vae_families.FAMILIES["Wan 2.1 and Qwen-Image VAE"].args
+    model = harness.randomized(make(importlib.import_module(home))).eval().half()
+    comfyui.install()
+    _vae._put_on_kernels(model)
+    monkeypatch.setenv("KITCHEN_COMFYUI_SKIP", "*norm_silu*")
+    comfyui.install()
+    with recording() as calls:
+        model.decode(torch.randn(1, 4, 2, 2, 2).half())
+    assert op_counts(calls)["fp16_conv3d"]
+    assert not any("norm" in op for op in op_counts(calls))

@@ -50,7 +50,8 @@ def block_forward(
 ) -> Tensor:
     """Each norm writes straight after the cached frames, and the last convolution adds the shortcut."""
     steps = block.residual
-    if not _takes(block, x) or x.requires_grad or any(map(_layers.is_overridden, steps)):
+    fits = _takes(block, x) and not _layers.obstacle("rms_norm_silu_pad3d", x)
+    if not fits or x.requires_grad or any(map(_layers.is_overridden, steps)):
         return _layers.stock_forward(block, x, feat_cache, feat_idx, **named)
     shortcut = block.shortcut(x)
     for norm, conv, residual in ((steps[0], steps[2], None), (steps[3], steps[6], shortcut)):

@@ -54,7 +54,7 @@ def _reference(outputs: tuple[Tensor, Tensor], *args: Any) -> None:
 
 
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
-    """One for each width of kernel and dtype. Each has tiles of keys that a mask changes, and plain ones."""
+    """One for each kernel. They have tiles of keys that a mask changes, and plain ones."""
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32)
@@ -65,10 +65,15 @@ def _samples(generator: torch.Generator) -> Iterator[Sample]:
             (64, 40, 100, normal(1, 1, 40, 100).to(dtype), False),
             (128, 72, 72, None, True),
             (256, 20, 56, torch.arange(56).view(1, 1, 1, 56) != 5, False),
-            (512, 20, 40, None, False),
+            (512, 20, 40, None, True),
+            # Hopper's own loop takes these.
+            (64, 20, 260, None, False),
+            (128, 20, 260, None, False),
+            (512, 20, 70, None, False),
         ]:
             q, k, v = (normal(1, 1, count, channels).to(dtype) for count in (rows, keys, keys))
-            yield Sample(f"{dtype}, D = {channels}", (q, k, v, channels**-0.5, mask, causal, True), tolerance)
+            label = f"{dtype}, D = {channels}, {keys} keys"
+            yield Sample(label, (q, k, v, channels**-0.5, mask, causal, True), tolerance)
 
 
 ATTENTION = Op(

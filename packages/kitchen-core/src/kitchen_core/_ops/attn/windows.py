@@ -51,10 +51,11 @@ def _sizes(op: str, argument: str, sizes: Sequence[Any]) -> list[int]:
 
 
 def _samples(generator: torch.Generator) -> Iterator[Sample]:
+    """The first takes boxes that span planes, and the second flat ones."""
     # Rounding the weights and the result costs 0.6 of these.
     for dtype, tolerance in [(torch.float16, 5e-4), (torch.bfloat16, 4e-3)]:
         q, k, v = draws.normal(generator, 3, 1, 3, 4, 7, 1, 64).to(dtype)
-        yield Sample(f"{dtype}, D = 64", Windows(q, k, v, [SLIDING] * 3, 2, [3], [5], 0.125), tolerance)
+        yield Sample(f"{dtype}, D = 64", Windows(q, k, v, [SLIDING] * 3, 3, [3], [5], 0.125), tolerance)
         q, k, v = draws.normal(generator, 3, 1, 2, 5, 7, 1, 128).to(dtype)
         call = Windows(q[:, 1:], k, v, [CAUSAL, CENTRED, CENTRED], 2, [3, 5], [4, 7], 0.1)
         yield Sample(f"{dtype}, D = 128", call, tolerance)
