@@ -21,6 +21,14 @@ DOCS = Path(__file__).resolve().parent.parent / "docs"
 RADEON, HOPPER = DOCS / "figures" / "radeon.json", DOCS / "figures" / "hopper.json"
 
 Row = Mapping[str, Any]
+# The contenders that are Kitchen with one thing changed.
+_CHANGES = {
+    "portable": "portable loops",
+    "both": "compiled",
+    "graph": "`graph=True`",
+    "int8": '`vae="int8"`',
+    "no-lora": "no LoRA",
+}
 
 
 def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -75,18 +83,39 @@ def _over(row: Row, rival: str, ours: str = "kitchen") -> list[float]:
 
 
 def model_table(rows: Sequence[Row]) -> str:
+    shown = "kitchen", "torch", "compiled"
+
     def line(row: Row) -> list[str]:
         speeds = (_mean(_over(row, rival)) for rival in ("torch", "compiled"))
-        peaks = " / ".join(
-            str(row["peak_mib"][name]) for name in ("kitchen", "torch") if name in row["peak_mib"]
+        peaks = " / ".join(str(row["peak_mib"][name]) for name in shown if name in row["peak_mib"])
+        changed = (
+            f"{words} {row['ms']['kitchen'] / row['ms'][name]:.2f}x"
+            for name, words in _CHANGES.items()
+            if name in row["ms"]
         )
-        return [f"`{row['case'].removeprefix('model/')}`", f"{row['ms']['kitchen']:.3g}", *speeds, peaks]
+        name, outside = row["case"].removeprefix("model/"), row["share_outside_kernels"]
+        return [
+            f"`{name}`",
+            f"{row['ms']['kitchen']:.3g}",
+            *speeds,
+            peaks,
+            f"{outside:.0%}",
+            ", ".join(changed),
+        ]
 
     models = [row for row in rows if row["case"].startswith("model/")]
     transformers = [row for row in models if "/transformer/" in row["case"]]
     means = (_mean([x for row in transformers for x in _over(row, rival)]) for rival in ("torch", "compiled"))
-    heading = ["Case", "Kitchen, ms", "Over diffusers", "Over compiled", "Peak MiB, Kitchen / diffusers"]
-    return _table(heading, [*map(line, models), ["The transformers' mean", "", *means, ""]])
+    heading = [
+        "Case",
+        "Kitchen, ms",
+        "Over diffusers",
+        "Over compiled",
+        "Peak MiB of the three",
+        "Outside",
+        "Kitchen's speed with a change",
+    ]
+    return _table(heading, [*map(line, models), ["The transformers' mean", "", *means, "", "", ""]])
 
 
 def kernel_table(rows: Sequence[Row]) -> str:
@@ -95,12 +124,21 @@ def kernel_table(rows: Sequence[Row]) -> str:
         if not row["case"].startswith("model/"):
             groups["/".join(row["case"].split("/")[:2])].append(row)
     columns = [("peer", "kitchen"), ("torch", "kitchen"), ("peer", "portable")]
-    lines = (
-        [f"`{group}`", str(len(own)), *(_mean([x for row in own for x in _over(row, *by)]) for by in columns)]
-        for group, own in sorted(groups.items())
-    )
-    heading = ["Group", "Cases", "Over comfy-kitchen", "Over PyTorch", "Portable loops over comfy-kitchen"]
-    return _table(heading, lines)
+
+    def line(group: str, own: Sequence[Row]) -> list[str]:
+        speeds = (_mean([x for row in own for x in _over(row, *by)]) for by in columns)
+        copy = [row["share_of_copy"] for row in own if row["share_of_copy"]]
+        return [f"`{group}`", str(len(own)), *speeds, f"{geometric_mean(copy):.0%}" if copy else ""]
+
+    heading = [
+        "Group",
+        "Cases",
+        "Over comfy-kitchen",
+        "Over PyTorch",
+        "Portable loops over comfy-kitchen",
+        "Of copy speed",
+    ]
+    return _table(heading, (line(*item) for item in sorted(groups.items())))
 
 
 def measured_rows(results: Row) -> Iterator[Row]:
@@ -111,6 +149,8 @@ def measured_rows(results: Row) -> Iterator[Row]:
                 "case": case["name"],
                 "ms": {name: float(f"{timing['ms']:.4g}") for name, timing in timings.items()},
                 "peak_mib": {name: timing["peak_bytes"] >> 20 for name, timing in timings.items()},
+                "share_of_copy": timings["kitchen"]["shares"].get("copy")
+                and round(timings["kitchen"]["shares"]["copy"], 2),
                 "share_outside_kernels": case["profile"] and round(case["profile"]["outside"], 3),
             }
 

@@ -41,6 +41,6 @@ WORKLOADS = [
     ),
     Workload(
         "na3d", neighbourhoods, ("gfx1100", "gfx1201"),
-        budgets={"gfx1100": Budget(9.5, 1.26), "gfx1201": Budget(7.8, 0.74)},
+        budgets={"gfx1100": Budget(9.5, 1.26), "gfx1201": Budget(7.2, 0.066)},
     ),
 ]  # fmt: skip
