@@ -14,6 +14,7 @@ import ctypes
 import json
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -54,10 +55,23 @@ def awq(layer: nn.Linear) -> Stored:
     return described({"weight": nibbles(((groups - low) / scale).round()), **halves}, format="awq_w4a16")
 
 
-def svdquant(layer: nn.Linear, rank: int = 32) -> Stored:
-    """Smoothed by the weight's own columns, with no activations to go by."""
+def input_peaks(model: nn.Module, pixels: Tensor) -> dict[nn.Module, Tensor]:
+    """The largest magnitude in each column of each linear's input."""
+    peaks = {}
+    with ExitStack() as hooks:
+        for layer in linears(model).values():
+            hooks.enter_context(
+                layer.register_forward_pre_hook(lambda own, x: peaks.update({own: x[0].abs().amax((0, 1))}))
+            )
+        model(pixel_values=pixels)
+    return peaks
+
+
+def svdquant(peaks: dict[nn.Module, Tensor], layer: nn.Linear, rank: int = 32) -> Stored:
+    """Smoothing shares each column's range equally between the input and the weight."""
     weight = layer.weight
-    smooth = weight.abs().amax(0).rsqrt()
+    # Some columns never fire.
+    smooth = (peaks[layer].clamp_min(0.01) / weight.abs().amax(0)).sqrt()
     smooth = (smooth / smooth.mean()).half().float()
     u, s, v = torch.linalg.svd(weight * smooth, full_matrices=False)
     up, down = u[:, :rank] * s[:rank], v[:rank] / smooth
@@ -101,9 +115,11 @@ def converted(model: nn.Module, how: str | Callable[[nn.Linear], Stored]) -> nn.
     return new
 
 
-def formats(library: ctypes.CDLL | None) -> Iterator[tuple[str, str | Callable[[nn.Linear], Stored]]]:
+def formats(
+    library: ctypes.CDLL | None, peaks: dict[nn.Module, Tensor]
+) -> Iterator[tuple[str, str | Callable[[nn.Linear], Stored]]]:
     yield from ((name, name) for name in WRITTEN)
-    yield from (("awq", awq), ("svdquant", svdquant))
+    yield from (("awq", awq), ("svdquant", partial(svdquant, peaks)))
     yield from ((name, partial(gguf_blocks, name, None)) for name in ("Q8_0", "Q4_0"))
     for name in ("Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K") if library else ():
         yield name, partial(gguf_blocks, name, library)
@@ -124,6 +140,7 @@ def main() -> None:
     model = AutoModel.from_pretrained("facebook/dinov2-small").eval()
     pixels = photographs(data.astronaut, data.coffee, data.chelsea, data.rocket)
     expected = model(pixel_values=pixels).last_hidden_state.flatten().double()
+    peaks = input_peaks(model, photographs(data.immunohistochemistry, data.hubble_deep_field))
     weights = [layer.weight for layer in linears(model).values()]
 
     def cosine(new: nn.Module) -> str:
@@ -131,7 +148,7 @@ def main() -> None:
         return f"{torch.cosine_similarity(features, expected, 0):9.4f}"
 
     print(f"{'format':<14}{'bits':>6}{'error':>8}{'cosine':>9}{'recoded':>9}")
-    for name, how in formats(arguments.ggml):
+    for name, how in formats(arguments.ggml, peaks):
         if name not in (arguments.formats or [name]):
             continue
         new = converted(model, how)
