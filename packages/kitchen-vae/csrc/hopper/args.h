@@ -39,7 +39,6 @@ struct PatchArgs {
   int width_log2;                         // of a patch
   Divisor columns, across, down, frames;  // the digits of a tile's index, lowest first
   int tiles, blocks;
-  int lag;  // how many stages the second multiplying group keeps behind the first
 };
 
 // The image quantizer: a thread for each pixel of a patch, and a block for each group of the rotation.

@@ -21,7 +21,6 @@ class PatchConv {
         shared.full[stage].initialize(1);
         shared.empty[stage].initialize(kMultiplyingThreads / kWaveSize);
       }
-      shared.ahead.initialize(kGroupThreads / kWaveSize);
       publish_barriers();
     }
     block_barrier();
@@ -49,7 +48,6 @@ class PatchConv {
     Stage stages[Tile.stages];
     FilterTerms<Tile.filters> terms[2][2];  // by group, and for two tiles in turn
     Barrier full[Tile.stages], empty[Tile.stages];
-    Barrier ahead;  // the first group has made its start on a tile
   };
 
   static KITCHEN_DEVICE Origin origin_of(const PatchArgs& args, u32 index) {
@@ -108,7 +106,6 @@ class PatchConv {
                     describe<kDepthBytes>(&stage.weights[tap], slice), step > 0 || i >= kParts);
       }
       commit_multiplies();
-      if (step + 1 == args.lag && first_pixel == 0 && lane_index() == 0) shared.ahead.arrive();
       wait_for_multiplies<1>();
       if (step > 0 && lane_index() == 0) shared.empty[previous].arrive();
       previous = cursor.stage;
@@ -125,8 +122,6 @@ class PatchConv {
     Cursor<Tile.stages> cursor;
     for (int index = block_x(), parity = 0; index < args.tiles; index += args.blocks, parity ^= 1) {
       PatchEpilogue<Tile, E, Out, WithResidual> epilogue(args, origin_of(args, index), first_pixel);
-      // Out of step, each group multiplies during the other's epilogue.
-      if (args.lag && group) shared.ahead.wait(parity);
       SumOf<E> sums[kParts][kSums];
       if (args.stage_taps == 3) {
         accumulate<3>(sums, args, shared, cursor, first_pixel);

@@ -1,8 +1,6 @@
 // The launchers of Hopper's kernels.
 #pragma once
 
-#include <cstdlib>
-
 #include "common/tensors.h"
 #include "hopper/plan.h"
 #include "kitchen/hopper/make_tensor_map.h"
@@ -34,7 +32,6 @@ inline void launch(const Queue& queue, const ConvProblem& problem, Dtype dtype, 
   const int taps = stage_taps(problem);
   const int width = 1 << patches.width_log2, height = shape.pixels / width + taps - 1;
   const int *extents = geometry.extents, *strides = geometry.strides;
-  const i64 steps = problem.taps() / taps * ceil_div<i64>(problem.channel_bytes(), kDepth);
   const PatchArgs args = {
       .x = make_tensor_map(queue.driver(), x.data, problem.channel_bytes(), kDepth,
                            {axis(extents[2], x.pixel_bytes, width, strides[2]),
@@ -56,8 +53,6 @@ inline void launch(const Queue& queue, const ConvProblem& problem, Dtype dtype, 
       .frames = Divisor::of(problem.out[2]),
       .tiles = int(patches.tiles),
       .blocks = int(lesser<i64>(patches.tiles, queue.hardware().multiprocessors)),
-      // In a shorter tile the first group could get a whole tile ahead, which the barrier cannot count.
-      .lag = steps > shape.stages && std::getenv("TUNE_LAG") ? std::atoi(std::getenv("TUNE_LAG")) : 0,
   };
   const std::string kernel = problem.element == Element::i8
                                  ? "conv_hopper_i8" + suffix_of(dtype)
@@ -83,8 +78,7 @@ inline void quantize_image(const Queue& queue, const ImageArgs& image, Dtype dty
       .padded_width = image.padded_width,
       .pixels = image.pixels,
       .patches = patches,
-      .block_patches = std::getenv("TUNE_PATCHES") ? std::atoi(std::getenv("TUNE_PATCHES"))
-                                                   : int(std::clamp<i64>(slot_patches / 2, 1, 4)),
+      .block_patches = int(std::clamp<i64>(slot_patches / 2, 1, 4)),
       .silu = image.silu,
   };
   const std::string kernel = "quantize_hopper" + suffix_of(dtype) + "_" + std::to_string(groups);
