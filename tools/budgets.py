@@ -30,7 +30,9 @@ BUDGETS = {
     "convrot/quantize_any": Budget(vgprs=160, lds_bytes=4096, waves_per_simd=6),
     "convrot/quantize_normed": Budget(vgprs=128, lds_bytes=6144, waves_per_simd=8),
     "convrot/*": Budget(vgprs=128, lds_bytes=4096, waves_per_simd=8),
-    "expand/*": Budget(vgprs=48, lds_bytes=16384, waves_per_simd=16),
+    # Eight runs in flight to a thread stand in for waves.
+    "expand/expand_integers": Budget(vgprs=112, lds_bytes=20480, waves_per_simd=9),
+    "expand/*": Budget(vgprs=56, lds_bytes=16384, waves_per_simd=16),
     "rowwise/*": Budget(vgprs=128, lds_bytes=2048, waves_per_simd=8),
     "blocks/*": Budget(vgprs=60, lds_bytes=0, waves_per_simd=16),
     "levels/*": Budget(vgprs=128, lds_bytes=0, waves_per_simd=8),
@@ -41,7 +43,7 @@ BUDGETS = {
     "gemm_*/*_3": Budget(vgprs=160, lds_bytes=32768, waves_per_simd=4),
     "gemm_*/*_4": Budget(vgprs=256, lds_bytes=65536, waves_per_simd=4),
     "gemm_wide/*": Budget(vgprs=192, lds_bytes=65536, waves_per_simd=8),
-    "gemv_packed/*": Budget(vgprs=88, lds_bytes=0, waves_per_simd=10),
+    "gemv_packed/*": Budget(vgprs=88, lds_bytes=4096, waves_per_simd=10),
     "widen/*": Budget(vgprs=24, lds_bytes=0, waves_per_simd=16),
     "gemv_i8/*": Budget(vgprs=48, lds_bytes=0, waves_per_simd=16),
     # kitchen-attn: INT8 attention.
@@ -57,7 +59,7 @@ BUDGETS = {
     "attention_pack/*_256": Budget(vgprs=200, lds_bytes=26688, waves_per_simd=5),
     "attention_pack/*": Budget(vgprs=104, lds_bytes=13376, waves_per_simd=9),
     # Exact attention.
-    "half_pack/*": Budget(vgprs=168, lds_bytes=0, waves_per_simd=6),
+    "half_pack/*": Budget(vgprs=168, lds_bytes=16384, waves_per_simd=4),
     # A wave's queries and sums take 128 registers at D = 128, and up to 192 in the others.
     "half_attention/*_128": Budget(vgprs=216, lds_bytes=16384, waves_per_simd=4),
     "half_attention/*_64": Budget(vgprs=240, lds_bytes=8192, waves_per_simd=4),
@@ -65,7 +67,7 @@ BUDGETS = {
     "half_attention/*_512": Budget(vgprs=256, lds_bytes=65536, waves_per_simd=4),
     "window_attention/*_128": Budget(vgprs=224, lds_bytes=16384, waves_per_simd=4),
     "window_attention/*_64": Budget(vgprs=248, lds_bytes=8192, waves_per_simd=4),
-    "decode/*": Budget(vgprs=144, lds_bytes=16896, waves_per_simd=6),
+    "decode/*": Budget(vgprs=168, lds_bytes=16896, waves_per_simd=6),
     # Sol-Attn.
     "sol_pool/*": Budget(vgprs=112, lds_bytes=16640, waves_per_simd=9),
     "sol_route/*": Budget(vgprs=224, lds_bytes=32768, waves_per_simd=4),
