@@ -31,9 +31,11 @@ def _placed(patch: Any, shape: tuple[int, ...]) -> tuple[Tensor, Tensor, float, 
 @cache
 def _upload_stream(device: torch.device) -> torch.cuda.Stream | None:
     """None where ComfyUI itself would not copy in the background."""
+    if device.type != "cuda":
+        return None
     memory = sys.modules["comfy.model_management"]
     pins = getattr(memory, "MAX_PINNED_MEMORY", 0) > 0 and memory.device_supports_non_blocking(device)
-    return torch.cuda.Stream(device) if pins and device.type == "cuda" else None
+    return torch.cuda.Stream(device) if pins else None
 
 
 def _uploaded(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
