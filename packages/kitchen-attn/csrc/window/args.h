@@ -1,8 +1,8 @@
 // Attention in windows of a (time, height, width) grid: its geometry, and its kernels' arguments.
 //
 // Queries go in boxes, so that neighbours share most of their keys: 2 x 8 x 8 to a block, and 2 x 4 x 4 to a
-// wave of 32. Keys are packed in tiles of 2 x 4 x 4. A grid that is `flat`, with one plane of queries or a
-// window for each plane, has 1 x 8 x 16, 1 x 4 x 8 and 1 x 4 x 8.
+// wave of 32. Keys are packed in tiles of 2 x 4 x 4. A grid that is `flat`, where that wastes fewer scores or
+// each plane has its own window, has 1 x 8 x 16, 1 x 4 x 8 and 1 x 4 x 8.
 #pragma once
 
 #include "half/args.h"

@@ -136,6 +136,28 @@ def _geometry(op: str, stride: object, padding: object, axes: int) -> tuple[Ints
     return strides, tuple([amount for pair in pairs for amount in pair])
 
 
+def _convolve(
+    axes: int,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    item_bias: Tensor | None,
+    stride: Any,
+    padding: Any,
+    upsample: bool,
+    out: Tensor | None,
+) -> Tensor:
+    name, upsample = f"fp16_conv{axes}d", bool(upsample)
+    strides, amounts = _geometry(name, stride, padding, axes)
+    args = x, weight, bias, residual, item_bias, strides, amounts, upsample
+    _check(name, *args, axes=axes)
+    if axes == 3:
+        return CONV3D.prechecked(name, *args, out=out)
+    tensors = one_frame(x), one_frame(weight), bias, one_frame(residual), item_bias
+    return CONV3D.on_one_frame(name, *tensors, (1, *strides), (0, 0, *amounts), upsample, out=out)
+
+
 @public(CONV3D.allocating, aliases={"fp16_conv3d_out": {}})
 def fp16_conv3d(
     x: Tensor,
@@ -155,24 +177,7 @@ def fp16_conv3d(
     of D, H and W, where a pair is (before, after). `((2, 0), 1, 1)` makes a 3 x 3 x 3 kernel causal in time.
     `item_bias` and `upsample` are those of `fp16_conv2d`.
     """
-    return replayed(_conv3d, x, weight, bias, residual, item_bias, stride, padding, upsample, out)
-
-
-def _conv3d(
-    x: Tensor,
-    weight: Tensor,
-    bias: Any,
-    residual: Any,
-    item_bias: Any,
-    stride: Any,
-    padding: Any,
-    upsample: bool,
-    out: Tensor | None,
-) -> Tensor:
-    name = "fp16_conv3d"
-    args = x, weight, bias, residual, item_bias, *_geometry(name, stride, padding, 3), bool(upsample)
-    _check(name, *args)
-    return CONV3D.prechecked(name, *args, out=out)
+    return replayed(_convolve, 3, x, weight, bias, residual, item_bias, stride, padding, upsample, out)
 
 
 @public(CONV3D.allocating)
@@ -193,22 +198,4 @@ def fp16_conv2d(
     `item_bias` (N, K) is added to each pixel of its batch item. `upsample` convolves x with each pixel
     doubled in H and W, without making that tensor. It needs 3 x 3 taps, stride 1 and padding 1.
     """
-    return replayed(_conv2d, x, weight, bias, residual, item_bias, stride, padding, upsample, out)
-
-
-def _conv2d(
-    x: Tensor,
-    weight: Tensor,
-    bias: Any,
-    residual: Any,
-    item_bias: Any,
-    stride: Any,
-    padding: Any,
-    upsample: bool,
-    out: Tensor | None,
-) -> Tensor:
-    name = "fp16_conv2d"
-    strides, amounts = _geometry(name, stride, padding, 2)
-    _check(name, x, weight, bias, residual, item_bias, strides, amounts, bool(upsample), axes=2)
-    tensors = one_frame(x), one_frame(weight), bias, one_frame(residual), item_bias
-    return CONV3D.on_one_frame(name, *tensors, (1, *strides), (0, 0, *amounts), bool(upsample), out=out)
+    return replayed(_convolve, 2, x, weight, bias, residual, item_bias, stride, padding, upsample, out)
